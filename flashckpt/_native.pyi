@@ -10,5 +10,10 @@ class Copy:
     def run(self, threads: int, /) -> None:
         """Return when every row is copied. Concurrent callers share the work."""
 
-def reserve(fd: int, address: int, size: int, threads: int, /) -> int:
-    """Allocate and pre-fault a mapped file, in huge pages where possible. Returns an errno, or 0."""
+class Reservation:
+    def __init__(self, fd: int, address: int, size: int, /) -> None:
+        """Of a mapped file, which must stay open and mapped until a `run` has returned."""
+    def run(self, threads: int, /) -> int:
+        """Allocate and pre-fault it, in huge pages if possible. Returns an errno, or 0. Callers share it."""
+    def cancel(self) -> None:
+        """Make every `run` fail soon."""

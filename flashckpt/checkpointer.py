@@ -302,14 +302,14 @@ class Checkpointer:
         if self._sequence:
             return
         if restored and self._channel.world == 1 and not torch.cuda.is_initialized():  # no need for a walk
-            return self._slots.prepare(Forecast.of_own(restored.size, len(restored.tensors)).slot_size(1))
+            return self._pipeline.prepare(Forecast.of_own(restored.size, len(restored.tensors)).slot_size(1))
         forecast = self._channel.together("restore", partial(self._capturer.forecast, state))
         groups = self._channel.exchange("restore", forecast.replicated_keys, str)
         alike = next(ranks for _, ranks in groups if self._channel.rank in ranks)
         sharers = [rank for rank in self._launch.topology.local_ranks if rank in alike]
         self._capturer.split = Split(self._channel.world, sharers.index(self._channel.rank), len(sharers))
         self._slots.pinner = self._capturer.pinner
-        self._slots.prepare(forecast.slot_size(len(sharers)))
+        self._pipeline.prepare(forecast.slot_size(len(sharers)))
 
     def _close_at_exit(self) -> None:
         try:

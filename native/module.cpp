@@ -21,8 +21,10 @@ namespace flashckpt {
 namespace {
 
 constexpr size_t kChunk = size_t{1} << 20;
-constexpr size_t kBytesPerThread = size_t{2} << 20;  // below this, starting a thread costs more than it saves
 constexpr size_t kHugePage = size_t{2} << 20;
+// With less to do than this, starting a thread costs more than it saves.
+constexpr size_t kChunksPerThread = 2;
+constexpr size_t kPagesPerThread = 8;
 constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, Linux 5.14
 constexpr int kCollapse = 25;       // MADV_COLLAPSE, Linux 6.1
 
@@ -41,9 +43,34 @@ void in_parallel(size_t threads, Work work) {
   for (auto& helper : helpers) helper.join();
 }
 
+// Numbered chunks of work, which any number of callers of `run` take in turn.
+class SharedWork {
+ public:
+  // Returns when every chunk is done, whoever took it.
+  template <typename Work>
+  void run(size_t chunks, size_t threads, size_t chunks_per_thread, Work work) {
+    size_t left = chunks - std::min(chunks, next_.load());
+    in_parallel(std::min(threads, left / chunks_per_thread), [&] {
+      size_t taken = 0;
+      for (size_t chunk; (chunk = next_++) < chunks; ++taken) work(chunk);
+      drain_stores();
+      std::lock_guard<std::mutex> lock(mutex_);
+      if ((done_ += taken) == chunks) finished_.notify_all();
+    });
+    std::unique_lock<std::mutex> lock(mutex_);
+    finished_.wait(lock, [&] { return done_ == chunks; });
+  }
+
+ private:
+  std::atomic<size_t> next_{0};
+  size_t done_ = 0;
+  std::mutex mutex_;
+  std::condition_variable finished_;
+};
+
 using Table = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
 
-// A list of copies, cut into chunks that any number of callers of `run` take in turn.
+// A list of copies.
 class Copy {
  public:
   explicit Copy(const Table& table) {
@@ -65,10 +92,16 @@ class Copy {
   }
 
   void run(size_t threads) {
-    size_t left = chunks() - std::min(chunks(), next_.load());
-    in_parallel(std::min(threads, left * kChunk / kBytesPerThread), [this] { work(); });
-    std::unique_lock<std::mutex> lock(mutex_);
-    finished_.wait(lock, [this] { return done_ == chunks(); });
+    work_.run(bounds_.size() - 1, threads, kChunksPerThread, [this](size_t chunk) {
+      for (size_t i = bounds_[chunk]; i < bounds_[chunk + 1]; ++i) {
+        const Span& span = spans_[i];
+        if (bytes_ < kChunk / 2) {
+          std::memcpy(span.to, span.from, span.size);
+        } else {
+          stream(kKernel.copy_lines, span.to, span.from, span.size);
+        }
+      }
+    });
   }
 
  private:
@@ -78,60 +111,53 @@ class Copy {
     size_t size;
   };
 
-  size_t chunks() const { return bounds_.size() - 1; }
-
-  void work() {
-    size_t copied = 0;
-    for (size_t chunk; (chunk = next_++) < chunks(); ++copied) {
-      for (size_t i = bounds_[chunk]; i < bounds_[chunk + 1]; ++i) {
-        const Span& span = spans_[i];
-        if (bytes_ < kChunk / 2) {
-          std::memcpy(span.to, span.from, span.size);
-        } else {
-          stream(kKernel.copy_lines, span.to, span.from, span.size);
-        }
-      }
-    }
-    drain_stores();
-    std::lock_guard<std::mutex> lock(mutex_);
-    if ((done_ += copied) == chunks()) finished_.notify_all();
-  }
-
   std::vector<Span> spans_;
   std::vector<size_t> bounds_{0};
   size_t bytes_ = 0;
-  std::atomic<size_t> next_{0};
-  size_t done_ = 0;
-  std::mutex mutex_;
-  std::condition_variable finished_;
+  SharedWork work_;
 };
 
-int allocate(int fd, size_t offset, size_t size) {
-  int error;
-  while ((error = posix_fallocate(fd, offset, size)) == EINTR) {
-  }
-  return error;
-}
+// Backs a mapped file with memory, and maps its pages.
+class Reservation {
+ public:
+  Reservation(int fd, uintptr_t address, size_t size) : fd_(fd), address_(address), size_(size) {}
 
-// Backs a mapped file with memory and maps its pages. Returns an errno, or 0.
-int reserve(int fd, uintptr_t address, size_t size, size_t threads) {
-  std::atomic<size_t> next{0};
-  std::atomic<int> failure{0};
-  in_parallel(std::min(threads, size / (8 * kHugePage)), [&] {
-    for (size_t at; !failure && (at = next.fetch_add(kHugePage)) < size;) {
-      size_t length = std::min(kHugePage, size - at);
-      void* page = reinterpret_cast<void*>(address + at);
-      // Collapsing gives a huge page even where tmpfs has them turned off, but needs one small page to start from.
-      if (allocate(fd, at, 1) == 0) madvise(page, length, kCollapse);
-      if (int error = allocate(fd, at, length)) {
-        failure = error;
-      } else {
-        madvise(page, length, kPopulateWrite);
-      }
+  // Returns an errno, or 0.
+  int run(size_t threads) {
+    work_.run((size_ + kHugePage - 1) / kHugePage, threads, kPagesPerThread, [this](size_t page) {
+      if (!failure_) reserve(page * kHugePage);
+    });
+    return failure_;
+  }
+
+  void cancel() { failure_ = ECANCELED; }
+
+ private:
+  int allocate(size_t offset, size_t size) {
+    int error;
+    while ((error = posix_fallocate(fd_, offset, size)) == EINTR) {
     }
-  });
-  return failure;
-}
+    return error;
+  }
+
+  void reserve(size_t at) {
+    size_t length = std::min(kHugePage, size_ - at);
+    void* page = reinterpret_cast<void*>(address_ + at);
+    // Collapsing gives a huge page even where tmpfs has them turned off, but needs one small page to start from.
+    if (allocate(at, 1) == 0) madvise(page, length, kCollapse);
+    if (int error = allocate(at, length)) {
+      failure_ = error;
+    } else {
+      madvise(page, length, kPopulateWrite);
+    }
+  }
+
+  const int fd_;
+  const uintptr_t address_;
+  const size_t size_;
+  std::atomic<int> failure_{0};
+  SharedWork work_;
+};
 
 }  // namespace
 }  // namespace flashckpt
@@ -142,5 +168,8 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // background threads may still hold a Copy when the interpreter exits
   module.attr("KERNEL") = kKernel.name;
   nb::class_<Copy>(module, "Copy").def(nb::init<const Table&>()).def("run", &Copy::run, WithoutGil());
-  module.def("reserve", &reserve, WithoutGil());
+  nb::class_<Reservation>(module, "Reservation")
+      .def(nb::init<int, uintptr_t, size_t>())
+      .def("run", &Reservation::run, WithoutGil())
+      .def("cancel", &Reservation::cancel);
 }

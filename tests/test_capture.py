@@ -117,6 +117,17 @@ def test_saving_every_step_changes_neither_training_nor_addresses(directory, for
         assert_same(frozen(flashckpt.read(directory, step)), values)
 
 
+def test_a_step_that_meets_the_end_of_the_copy_moves_no_tensor(directory):
+    """Both threads then drop the guards at once."""
+    parameters = [torch.nn.Parameter(torch.zeros(1 << 15)) for _ in range(100)]
+    optimizer, addresses = torch.optim.SGD(parameters), [one.data_ptr() for one in parameters]
+    with flashckpt.Checkpointer(directory, persist_every=1000) as ckpt:
+        for step in range(1, 200):
+            assert ckpt.save(step, {"parameters": parameters}).deferred_bytes
+            optimizer.step()
+            assert [one.data_ptr() for one in parameters] == addresses
+
+
 def test_tensors_written_without_an_optimizer_stop_being_deferred(directory, copy_gate):
     model = make_state(0, WIDTH)["model"]
     deferred = []

@@ -25,13 +25,13 @@ def copy_the_rest(tensors: list[Tensor], sources: Sources, layout: Layout, slot:
 
 
 def _in_slot(slot: Slot, at: int, size: int) -> Tensor:
-    slot.ready.result()
+    slot.require()
     return torch.frombuffer(slot.view[at : at + size], dtype=torch.uint8)
 
 
 def _copy_rows(tensors: list[Tensor], rows: Rows, slot: Slot) -> None:
     """Each copy waits for the device, so small ones are joined there first."""
-    slot.ready.result()
+    slot.require()
     data = {position: _bytes_of(tensors[position]) for position in set(rows[:, 0].tolist())}
     is_small = rows[:, 3] <= _LARGEST_BATCHED
     for position, start, at, size in rows[~is_small].tolist():

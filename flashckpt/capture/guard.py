@@ -1,5 +1,6 @@
 """Copy-on-write guards: a lazy clone keeps a tensor's values for as long as the copy needs them."""
 
+import threading
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -80,8 +81,9 @@ class Guards:
         self, tensors: list[Tensor], sources: Sources, guardable: Guardable, wanted: Iterable[int]
     ) -> None:
         self.positions: list[int] = []
-        self.clones: list[Tensor] = []
-        """Each keeps the bytes at its tensor's old address. Any thread may drop them."""
+        self._clones: list[Tensor] = []
+        """Each keeps the bytes at its tensor's old address."""
+        self._dropping = threading.Lock()
         self._tensors: list[Tensor] = []
         self._sources = sources
         self._moves = guardable.moves
@@ -102,15 +104,21 @@ class Guards:
             and storage.nbytes() <= self._sources.sizes[position] * 9 // 8
         ):
             try:
-                self.clones.append(tensor._lazy_clone())
+                self._clones.append(tensor._lazy_clone())
             except RuntimeError:  # shared or pinned memory
                 return
             self.positions.append(position)
             self._tensors.append(tensor)
 
+    def drop_clones(self) -> None:
+        """Any thread may, after the copy."""
+        # Freeing a tensor releases the GIL, so an empty list alone does not mean that the clones are gone.
+        with self._dropping:
+            self._clones.clear()
+
     def lift(self) -> None:
         """Make the storages ordinary again. Only the training thread may, and only after the copy."""
-        self.clones.clear()
+        self.drop_clones()
         for position, tensor in zip(self.positions, self._tensors, strict=True):
             if tensor.data_ptr() != self._sources.addresses[position]:
                 self._moves[position] += 1

@@ -1,7 +1,5 @@
 """Copying CPU tensors: guarded ones in the background, the rest at once."""
 
-from concurrent.futures import wait
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -55,7 +53,7 @@ class HostMover:
         if not slot.ready.done() and now[:, 2].sum() <= _LARGEST_STASH:
             later = np.concatenate([later, self._stash_away(now)])
         else:
-            slot.ready.result()
+            slot.require()
         Copy(now).run(self._cores)
         self._later = Copy(later)
 
@@ -75,14 +73,13 @@ class HostMover:
         self._later.run(self._background_threads)
         self._stash = None
         if self._guards:
-            self._guards.clones.clear()
+            self._guards.drop_clones()
 
     def hurry(self) -> None:
-        if self._slot.ready.done() and not self._slot.ready.exception():
+        if self._slot.hurry():
             self._later.run(max(1, self._cores - self._background_threads))
 
     def fence(self) -> None:
         if self._guards:
-            wait([self._slot.ready])
             self.hurry()
             self._guards.lift()

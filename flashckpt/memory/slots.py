@@ -5,11 +5,11 @@ import os
 import secrets
 import threading
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 
-from flashckpt import _native
+from flashckpt._native import Reservation
 from flashckpt.cgroup import cores_per_rank
 from flashckpt.errors import SharedMemoryError
 from flashckpt.format.parts import round_up
@@ -24,6 +24,7 @@ log = logging.getLogger("flashckpt")
 
 # One for the newest step, one for the save in progress, one for an upload.
 MOST_SLOTS = 3
+_MOST_RESERVING_THREADS = 8
 _PIN_POLL_SECONDS = 0.05  # another process's unpinning wakes nobody here
 
 Pinner = Callable[[int, int], Callable[[], None] | None]
@@ -33,7 +34,15 @@ Pinner = Callable[[int, int], Callable[[], None] | None]
 class Slot:
     """A mapped file. Touching it before `ready` is done could end in SIGBUS."""
 
-    def __init__(self, folder: LaunchFolder, size: int, local_ranks: int, pinner: Pinner | None) -> None:
+    def __init__(
+        self,
+        folder: LaunchFolder,
+        size: int,
+        local_ranks: int,
+        pinner: Pinner | None,
+        after: list[Future[None]],
+    ) -> None:
+        """Its memory is reserved once `after` are done, since those slots are needed sooner."""
         self.name = secrets.token_hex(6)
         self.size = size
         self.holds = 0
@@ -46,18 +55,37 @@ class Slot:
         os.ftruncate(self.file.fd, size)
         self.view = map_memory(size, self.file.fd)
         self.address = address_of(self.view)
-        self.ready = in_background("reserve", lambda: self._reserve(local_ranks, pinner))
+        self._reservation = Reservation(self.file.fd, self.address, size)
+        # Half of the cores are left to training, until that has to wait for the slot.
+        self._threads = max(1, min(_MOST_RESERVING_THREADS, cores_per_rank(local_ranks) // 2))
+        self.ready = in_background("reserve", lambda: self._reserve(local_ranks, pinner, after))
 
-    def _reserve(self, local_ranks: int, pinner: Pinner | None) -> None:
-        if _native.reserve(self.file.fd, self.address, self.size, min(8, cores_per_rank(local_ranks))):
+    def _reserve(self, local_ranks: int, pinner: Pinner | None, after: list[Future[None]]) -> None:
+        wait(after)
+        if self._reservation.run(self._threads):
             os.ftruncate(self.file.fd, 0)
             raise out_of_space(self._folder.path, self.size, local_ranks)
         if pinner:
             self._unpin = pinner(self.address, self.size)
 
+    def hurry(self) -> bool:
+        """Help to reserve the slot, and wait for that. Returns whether it is ready."""
+        if not self.ready.done():
+            self._reservation.run(self._threads)
+        return not self.ready.exception()
+
+    def require(self) -> None:
+        """As `hurry`, but a slot that cannot be had is an error."""
+        self.hurry()
+        self.ready.result()
+
+    def cancel(self) -> None:
+        """Reserve no more of a slot that is about to be closed."""
+        self._reservation.cancel()
+
     def pin(self, pinner: Pinner) -> bool:
         """Wait until the slot is ready. Returns whether a device can write to it."""
-        self.ready.result()
+        self.require()
         if not self._pin_was_tried:  # it was reserved before the state moved to a device
             self._pin_was_tried = True
             self._unpin = pinner(self.address, self.size)
@@ -87,6 +115,7 @@ class Slot:
         return True
 
     def close(self, *, keep_published: bool = False) -> None:
+        self.cancel()
         wait([self.ready])
         if self._unpin:
             self._unpin()
@@ -137,6 +166,8 @@ class SlotPool:
 
     def close(self, *, keep_published: bool) -> None:
         with self._changed:
+            for slot in self._slots:  # all first, since each waits for those before it
+                slot.cancel()
             while self._slots:
                 self._slots.pop().close(keep_published=keep_published)
 
@@ -162,7 +193,8 @@ class SlotPool:
                 if flushing or len(self._slots) > 1:
                     return None
                 raise out_of_space(self._folder.path, size, self._local_ranks)
-        self._slots.append(Slot(self._folder, size, self._local_ranks, self.pinner))
+        earlier = [slot.ready for slot in self._slots]
+        self._slots.append(Slot(self._folder, size, self._local_ranks, self.pinner, earlier))
         return self._slots[-1]
 
     def _fits(self, size: int) -> bool:

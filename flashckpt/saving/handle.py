@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class _HelpedFuture(Future[T]):
-    """A thread that waits for this has a core to spare, so it helps with the copy."""
+    """A thread that waits for this has a core to spare, so it helps, unless that could overrun its timeout."""
 
     def __init__(self, hurry: Callable[[], None]) -> None:
         super().__init__()
@@ -17,7 +17,7 @@ class _HelpedFuture(Future[T]):
         self.add_done_callback(_forget)
 
     def result(self, timeout: float | None = None) -> T:
-        if timeout != 0 and (hurry := self._hurry):
+        if timeout is None and (hurry := self._hurry):
             hurry()
         return super().result(timeout)
 

@@ -76,6 +76,10 @@ class Pipeline:
         copied = self._copier.submit(partial(self._copy, save))
         self._agreer.submit(partial(self._agree, save, copied))
 
+    def prepare(self, slot_size: int) -> None:
+        """Start reserving memory for the first save."""
+        self._copier.submit(partial(self._slots.prepare, slot_size))
+
     def raise_failure(self) -> None:
         """Raise what has failed in the background since the last call."""
         if self._failures:
@@ -124,7 +128,7 @@ class Pipeline:
 
     def _drain(self, worker: SerialWorker, timeout: float | None) -> None:
         idle = worker.submit(lambda: None)
-        if self._last_capture and timeout != 0:
+        if self._last_capture and timeout is None:
             self._last_capture.hurry()
         if wait([idle], timeout).not_done:
             raise WaitTimeoutError(f"the saves are not done yet: {self.why_busy()}")

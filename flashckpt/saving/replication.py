@@ -146,7 +146,7 @@ class Replication:
                 slot = self._pool.acquire(size, why_busy)
                 others = {key: held for key, held in self._slots.items() if held.holds and held is not slot}
                 self._slots = others | {whole.attempt: slot}
-                slot.ready.result()
+                slot.require()
                 for (part, sender, _), start in zip(arrivals, starts, strict=True):
                     incoming[sender] += _chunks(slot.view[start : start + part.size])
             return True

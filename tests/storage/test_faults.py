@@ -22,6 +22,7 @@ from flashckpt.storage.limits import Limits
 from tests.storage.places import state_at
 from tests.storage.test_conformance import noise
 from tests.support.cluster import die, wait_until
+from tests.support.proxy import Proxy
 from tests.support.servers import running
 from tests.support.states import assert_same
 
@@ -53,13 +54,28 @@ def test_each_request_can_fail_once(blob, fault, monkeypatch):
     assert len(blob.proxy.faults) >= 8
 
 
-def test_s3_over_https_where_checksums_trail_the_body():
+def test_s3_over_https_with_each_kind_of_checksum():
     with running("s3", tls=True) as server:
-        store = open_store(url := server.new_url(), server.options(), Limits(storage_timeout=5))
-        for size in (0, 5, CHUNK_SIZE + 5):
-            store.write(f"step-1/{size}", data := noise(size))
-            assert server.filesystem().cat_file(f"{url}/step-1/{size}") == bytes(data)
-            assert store.read(f"step-1/{size}") == bytes(data)
+        for options in (
+            {},
+            {"s3_additional_kwargs": {"ChecksumAlgorithm": "SHA256"}},  # the SDK sends it after the body
+            {"config_kwargs": {"request_checksum_calculation": "when_required"}},
+        ):
+            store = open_store(url := server.new_url(), server.options() | options, Limits(storage_timeout=5))
+            for size in (0, 5, CHUNK_SIZE + 5):
+                store.write(f"step-1/{size}", data := noise(size))
+                assert server.filesystem().cat_file(f"{url}/step-1/{size}") == bytes(data)
+                assert store.read(f"step-1/{size}") == bytes(data)
+
+
+@pytest.mark.parametrize("size", [5000, CHUNK_SIZE + 5])
+def test_bytes_garbled_on_the_way_to_s3_are_sent_again(size):
+    with running("s3") as server, Proxy(server.port) as proxy:
+        proxy.fail("garble", lambda request: request.method == "PUT", times=1)
+        store = open_store(server.new_url(), server.options(proxy.port), Limits(storage_timeout=5))
+        store.write("step-1/part", data := noise(size))
+        assert len(proxy.faults) == 1
+        assert store.read("step-1/part") == bytes(data)
 
 
 def test_stores_that_are_dropped_leave_no_sockets(blob):

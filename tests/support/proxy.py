@@ -28,6 +28,7 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     "SlowDown", "InternalError", "ExpiredToken", "AccessDenied"   that error, in the server's place
     "drop"          hang up halfway through the request
+    "garble"        change the first byte of the request's body
     "lose reply"    let the server act, then hang up
     "cut reply"     hang up halfway through the reply
     """
@@ -107,6 +108,9 @@ class _Connection(socketserver.StreamRequestHandler):
             reply(_error(fault, request.method))
             return True
         upstream.sendall(head.encode("latin-1"))
+        if fault == "garble":
+            upstream.sendall(bytes([self.rfile.read(1)[0] ^ 1]))
+            size, fault = size - 1, None
         self._copy(self.rfile, upstream.sendall, size // 2 if fault == "drop" else size)
         if fault == "drop":
             return False

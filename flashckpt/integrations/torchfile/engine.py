@@ -42,7 +42,7 @@ class Pending(NamedTuple):
     done: Future[None]
 
     def finish(self, timeout: float | None = None) -> None:
-        if self.capture:
+        if self.capture and timeout is None:
             self.capture.hurry()
         self.done.result(timeout)
 

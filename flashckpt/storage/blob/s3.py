@@ -1,5 +1,6 @@
 """S3, through the client that s3fs sets up. s3fs's own calls copy whole files and hide error codes."""
 
+import base64
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import aiohttp
 from botocore import exceptions
 from fsspec import AbstractFileSystem
 from fsspec.asyn import sync
+from zlib_ng import zlib_ng
 
 from flashckpt.storage.blob.body import STALL_SECONDS, receive, send
 from flashckpt.storage.blob.client import ChunkedClient, Fault, Upload
@@ -55,12 +57,15 @@ class S3Client(ChunkedClient):
             "read_timeout": STALL_SECONDS,
             "retries": {"total_max_attempts": 1},
             **given,
-            # Bodies still carry the SDK's checksum. SHA-256 on top of it halves the speed.
+            # Bodies still carry a CRC-32. SHA-256 on top of it halves the speed.
             "s3": {"payload_signing_enabled": False, **given.get("s3", {})},
         }
         super().__init__(filesystem, root, options | {"config_kwargs": config})
         self._s3 = self.fs.connect()
         self._s3.meta.events.register("before-send.s3", _send_without_asking)
+        self._extras = self.fs.s3_additional_kwargs | self.fs.req_kw
+        if getattr(self._s3.meta.config, "request_checksum_calculation", None) == "when_supported":
+            self._extras.setdefault("ChecksumAlgorithm", "CRC32")  # as the SDK's own uploader does
 
     @staticmethod
     def fault(error: Exception) -> Fault:
@@ -76,14 +81,16 @@ class S3Client(ChunkedClient):
     async def _request(self, method: str, **parameters: Any) -> Any:
         """Each operation takes those of the user's extras, such as encryption, that it knows."""
         model = self._s3.meta.service_model.operation_model(self._s3.meta.method_to_api_mapping[method])
-        extras = self.fs.s3_additional_kwargs | self.fs.req_kw
-        known = {name: value for name, value in extras.items() if name in model.input_shape.members}
+        known = {name: value for name, value in self._extras.items() if name in model.input_shape.members}
         return await getattr(self._s3, method)(Bucket=self.bucket, **known | parameters)
 
     def _call(self, method: str, **parameters: Any) -> Any:
         return sync(self.fs.loop, self._request, method, **parameters)
 
     def _send(self, method: str, data: memoryview, **parameters: Any) -> Any:
+        if self._extras.get("ChecksumAlgorithm") == "CRC32":
+            # The SDK would sum six times more slowly, on the one thread that serves all requests.
+            parameters["ChecksumCRC32"] = base64.b64encode(zlib_ng.crc32(data).to_bytes(4)).decode()
         return sync(self.fs.loop, send, data, lambda body: self._request(method, Body=body, **parameters))
 
     def _list(self, prefix: str, **parameters: Any) -> Iterator[str]:
@@ -140,7 +147,7 @@ class S3Client(ChunkedClient):
 
     def put_chunk(self, path: str, upload: str, number: int, data: memoryview) -> Any:
         reply = self._send("upload_part", data, Key=self.prefix + path, UploadId=upload, PartNumber=number)
-        asked_for = f"Checksum{self.fs.s3_additional_kwargs.get('ChecksumAlgorithm')}"
+        asked_for = f"Checksum{self._extras.get('ChecksumAlgorithm')}"
         return {"PartNumber": number} | {name: reply[name] for name in ("ETag", asked_for) if name in reply}
 
     def finish(self, path: str, upload: str, receipts: list[Any]) -> None:
