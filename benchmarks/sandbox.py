@@ -16,7 +16,7 @@ from typing import Any, Self
 import psutil
 
 from flashckpt.memory.root import memory_root
-from flashckpt.saver.client import saver_status
+from flashckpt.saver.contact import saver_status
 
 SHARED_MEMORY = Path("/dev/shm")
 _CHECKOUT = Path(__file__).resolve().parent.parent

@@ -1,6 +1,7 @@
 """Clocks, the page cache, memory use and the machine's description."""
 
 import ctypes
+import gc
 import os
 import platform
 import threading
@@ -23,6 +24,17 @@ def milliseconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return (time.perf_counter() - start) * 1e3
+
+
+def median_milliseconds(work: Callable[[], object], after: Callable[[], object] = lambda: None) -> float:
+    """Of three runs, each begun with no other thread at work and no garbage left to collect."""
+    samples = []
+    for _ in range(3):
+        wait_until(lambda: not other_threads_are_busy())
+        gc.collect()
+        samples.append(milliseconds(work))
+        after()
+    return sorted(samples)[1]
 
 
 def wait_until(condition: Callable[[], object], timeout: float = 300) -> None:

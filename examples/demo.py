@@ -16,7 +16,7 @@ from pathlib import Path
 import flashckpt
 from flashckpt import _native
 from flashckpt.memory.root import memory_root
-from flashckpt.saver.client import saver_status
+from flashckpt.saver.contact import saver_status
 
 TRAINER = Path(__file__).with_name("train_gpt.py")
 SAVE = re.compile(r"^step +(\d+) .* took +([\d.]+) ms, leaving ([\d.]+) MB", re.MULTILINE)

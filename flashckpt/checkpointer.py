@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
 
+from flashckpt.arguments import checked_amount, checked_step
 from flashckpt.capture.capturer import Capturer, Forecast
 from flashckpt.capture.fence import fence
 from flashckpt.capture.layout import Split
@@ -26,11 +27,10 @@ from flashckpt.format.keys import Patterns
 from flashckpt.format.schema import Snapshot
 from flashckpt.memory.slots import SlotPool
 from flashckpt.restore.best import stored_scores
-from flashckpt.restore.build import Builder
 from flashckpt.restore.origin import Origin, Resume, Step, check_resume
-from flashckpt.restore.read import Keys, checked_step
+from flashckpt.restore.read import Keys
 from flashckpt.restore.select import Selection
-from flashckpt.restore.session import Restored, Session
+from flashckpt.restore.session import B, Restored, Session
 from flashckpt.restore.subset import matcher
 from flashckpt.restore.targets import Targets
 from flashckpt.restore.view import View
@@ -55,7 +55,6 @@ from flashckpt.storage.store import Directory, is_local
 
 log = logging.getLogger("flashckpt")
 
-B = TypeVar("B", bound=Builder)
 _BRIEF_SECONDS = 1.0
 _AT_EXIT_SECONDS = 15.0
 
@@ -110,8 +109,7 @@ class Checkpointer:
     ) -> None:
         if capture not in ("auto", "eager"):
             raise UsageError(f"capture must be 'auto' or 'eager', not {capture!r}")
-        if not isinstance(timeout, int | float) or not 0 < timeout <= 1e8:
-            raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        timeout = checked_amount("timeout", timeout, "seconds", most=1e8)
         self._retention = retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
         self._schedule = Schedule(persist_every, persist_seconds, retention)
         limits = Limits(upload_limit, storage_timeout)
@@ -174,7 +172,7 @@ class Checkpointer:
                 "restore() to resume, restore(step=...) to go back, or use a new directory."
             )
         plan = self._capturer.plan(state)
-        launch.rejoin_if_removed()
+        launch.lease.renew_if_removed()
         self._slots.pinner = self._capturer.pinner
         slot = self._slots.acquire(plan.layout.size, self._pipeline.why_no_slot)
         try:
@@ -238,6 +236,7 @@ class Checkpointer:
         log.info("restored step %d from %s: %s in %.3f s", filled.step, filled.source, size, seconds)
         return Restored(filled.step, filled.source, seconds, filled.builder.missing, filled.unexpected)
 
+    @collector_paused()
     def load(self, step: Step = None, keys: Keys = None) -> dict[Any, Any] | None:
         """What `restore` would load, or some `keys` of it, as new CPU values. Every rank calls this."""
         patterns = None if keys is None else Patterns(keys)

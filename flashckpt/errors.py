@@ -69,7 +69,7 @@ def ranks_named(ranks: list[int]) -> str:
 def sized(size: float) -> str:
     """A byte count, for a message."""
     for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
+        if size < 999.5:  # more would be rounded to four digits
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} TB"

@@ -1,12 +1,13 @@
 """Background threads that keep working while the interpreter exits, unlike an Executor's."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def _resolve(future: Future[T], work: Callable[[], T]) -> None:
@@ -20,6 +21,34 @@ def in_background(name: str, work: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     threading.Thread(target=_resolve, args=(future, work), name=f"flashckpt-{name}", daemon=True).start()
     return future
+
+
+def each(work: Callable[[T], R], items: Iterable[T], at_once: int) -> list[R]:
+    """The results, in order. After a failure no more are begun, and it is raised once all have ended."""
+    numbered = list(enumerate(items))
+    if min(len(numbered), at_once) <= 1:
+        return [work(item) for _, item in numbered]
+    queue = iter(numbered)
+    results: dict[int, R] = {}
+    failed = threading.Event()
+
+    def serve() -> None:
+        try:
+            for number, item in queue:
+                if not failed.is_set():
+                    results[number] = work(item)
+        except Exception:
+            failed.set()
+            raise
+
+    workers = [in_background("worker", serve) for _ in numbered[:at_once]]
+    try:
+        wait(workers)
+    finally:
+        failed.set()  # Ctrl-C
+    for worker in workers:
+        worker.result()
+    return [results[number] for number, _ in numbered]
 
 
 class SerialWorker:

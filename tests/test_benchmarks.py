@@ -63,6 +63,16 @@ def test_goodput_suite_kills_trainers_and_counts_the_steps_that_survive(tmp_path
     assert not list(storage.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("suite", "workload", "measure"), [("scaling", "steps", "flashckpt gc"), ("states", "log", "restore")]
+)
+def test_the_suites_of_other_sizes_and_shapes_run(tmp_path, suite, workload, measure):
+    _, report = benchmark(tmp_path, suite, f"--workload={workload}", contenders=[])
+
+    assert not report["failures"]
+    assert measure in [result["measure"]["name"] for result in report["results"]]
+
+
 def test_a_contender_that_restores_wrong_values_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("FLASHCKPT_MEMORY_DIR", str(tmp_path))
     monkeypatch.setattr(trainer.system, "keep_freed_memory", lambda: None)
@@ -119,6 +129,11 @@ def test_best_interval_follows_young_and_waits_for_a_slow_upload():
     assert best_interval(cost=2, until_free=0, step=1, between_failures=10_000) == pytest.approx(200, abs=3)
     assert best_interval(cost=0.001, until_free=0, step=1, between_failures=100) == 1
     assert best_interval(cost=0.001, until_free=30, step=1, between_failures=1000) == 30
+
+
+def test_a_case_may_be_saved_as_notepad_saves_it(tmp_path):
+    (tmp_path / "case.toml").write_text("ranks = 1\nseconds = 50\n", "utf-8-sig", newline="\r\n")
+    assert Case.read(tmp_path / "case.toml").seconds == 50
 
 
 def test_lifetimes_have_the_mean_that_the_case_asks_for():

@@ -74,6 +74,21 @@ def test_writes_through_an_earlier_alias_do_not_reach_it(directory, copy_gate, a
     assert_same(frozen(flashckpt.read(directory)), expected)
 
 
+def test_channels_last_weights_are_copied_in_the_background_and_exactly(directory, copy_gate):
+    model = torch.nn.Conv2d(512, 512, 2).to(memory_format=torch.channels_last)
+    expected = frozen({"model": model})
+    with flashckpt.Checkpointer(directory) as ckpt:
+        assert ckpt.save(1, {"model": model}).deferred_bytes >= model.weight.nbytes
+        model.weight.data.add_(1)
+        copy_gate.set()
+        ckpt.restore({"model": model})
+        assert_same(frozen({"model": model}), expected)
+        address = model.weight.data_ptr()
+        ckpt.save(2, {"model": model})
+    assert model.weight.data_ptr() == address
+    assert_same(frozen(flashckpt.read(directory)), expected)
+
+
 def test_containers_changed_straight_after_save_do_not_reach_it(directory, copy_gate):
     state = {
         "tensor": torch.zeros(10**6),

@@ -6,6 +6,7 @@ import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -222,3 +223,10 @@ def test_bad_input_is_named(directory, monkeypatch, tmp_path, call, message):
         call(ckpt)
     assert os.listdir(tmp_path) == ["run"]
     assert stored_steps(directory) == []
+
+
+def test_numpy_numbers_serve_as_options(directory):
+    options = {"keep_last": np.int64(1), "persist_every": np.int32(2), "upload_limit": np.float32(1e9)}
+    with flashckpt.Checkpointer(directory, **options) as ckpt:
+        persisted = [ckpt.save(step, {}).persisted.result() for step in np.arange(1, 5)]
+    assert (persisted, stored_steps(directory)) == ([False, True, False, True], [4])

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import flashckpt
-from flashckpt.errors import RankError, StateError
+from flashckpt.errors import StateError
 from tests.support.cluster import die, wait_until
 from tests.support.states import assert_same, flip_byte, frozen, make_state, stored_steps, train_step
 
@@ -45,7 +45,7 @@ def train(directory, steps, ending="close", options=None):
 
 def lose_own_saver():
     from flashckpt.memory.root import memory_root
-    from flashckpt.saver.client import saver_status
+    from flashckpt.saver.contact import saver_status
 
     os.kill(saver_status(memory_root()).pid, signal.SIGSTOP)
 
@@ -290,124 +290,6 @@ def test_nodes_with_their_own_disks_each_store_a_whole_copy(cluster, tmp_path):
         assert_same(state["optimizer"], saved(tmp_path / "b/run")["optimizer"])
     for error in cluster.start(on_own_disk, tmp_path / "a", save_own_values, nodes="ab").outcomes():
         assert "do not share the directory" in str(error)
-
-
-def run_until_stopped(directory, number):
-    chained = []
-    signal.signal(number, lambda *_: chained.append(True))
-    with flashckpt.Checkpointer(directory, persist_every=10**6) as ckpt:
-        for step in range(1, 10**6):
-            dist.all_reduce(torch.ones(1))
-            ckpt.save(step, {"step": step})
-            if step == 5 and dist.get_rank() == 1:
-                os.kill(os.getpid(), number)
-            if ckpt.should_stop():
-                return step, chained
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_to_one_rank_stops_all_at_one_step(cluster, directory, number):
-    steps, chained = zip(*cluster.run(run_until_stopped, directory, number, nodes="aab"), strict=True)
-    assert len(set(steps)) == 1
-    assert steps[0] in (5, 6)
-    assert chained == ([], [True], [])
-    assert stored_steps(directory) == [steps[0]]
-    assert list(cluster.root("b").glob("*/*.published"))
-
-
-def never_ask(directory):
-    flashckpt.Checkpointer(directory).save(1, {}).staged.result()
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(60)
-
-
-def test_a_script_that_never_asks_still_ends_on_sigterm(cluster, directory):
-    assert cluster.run(never_ask, directory) == [signal.SIGTERM]
-
-
-def terminate_a_child_then_self(directory):
-    first, second = (flashckpt.Checkpointer(directory / name) for name in "12")
-    assert not (first.should_stop() or second.should_stop())
-    if not (child := os.fork()):
-        os.kill(os.getpid(), signal.SIGTERM)
-        os._exit(0)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
-    first.close()
-    second.close()
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def test_sigterm_still_ends_forked_children_and_a_script_that_has_closed(cluster, directory):
-    assert cluster.run(terminate_a_child_then_self, directory) == [signal.SIGTERM]
-
-
-def misuse(directory, how):
-    rank = dist.get_rank()
-    if how == "directories":
-        directory = directory / str(rank)
-    if how == "unreachable" and rank == 1:
-        directory = f"{__file__}/run"
-    with flashckpt.Checkpointer(
-        directory, replicated="weights", timeout=3 if how == "absent" else 100
-    ) as ckpt:
-        if how == "absent" and rank == 1:
-            wait_until((directory / "gave up").exists)
-        if how == "dead" and rank == 1:
-            die()
-        if how != "only rank 0" or rank == 0:
-            weights = torch.full((1000,), float(rank if how == "drift" else 0))
-            ckpt.save(rank if how == "steps" else 1, {"weights": weights})
-            try:
-                ckpt.wait()
-            finally:
-                (directory / "gave up").touch()
-
-
-@pytest.mark.parametrize(
-    ("how", "message"),
-    [
-        ("only rank 0", "rank 0: save(step=1); ranks 1, 2: close()"),
-        ("steps", "rank 1: save(step=1)"),
-        ("directories", "do not see one directory"),
-        ("unreachable", "on rank 1: cannot create the directory"),
-        ("drift", "'weights' should be equal"),
-    ],
-)
-def test_misuse_is_an_error_on_every_rank(cluster, directory, how, message):
-    for error in cluster.start(misuse, directory, how, nodes="abc").outcomes():
-        assert isinstance(error, flashckpt.CheckpointError)
-        assert message in str(error)
-    assert stored_steps(directory) == []
-
-
-@pytest.mark.parametrize("how", ["absent", "dead"])
-def test_a_rank_that_never_joins_a_save_is_named(cluster, directory, how):
-    first, second = cluster.start(misuse, directory, how, nodes="ab").outcomes()
-    assert isinstance(first, RankError)
-    assert "rank 1 died, or did not make this call" in str(first)
-    assert second == signal.SIGKILL if how == "dead" else isinstance(second, RankError)
-
-
-def leave_after_rank_0_has_died(directory):
-    ckpt = flashckpt.Checkpointer(directory)
-    dist.barrier()
-    if dist.get_rank() == 0:
-        die()
-    if dist.get_rank() == 1:  # as if it were in an all-reduce, waiting for rank 2
-        wait_until((directory / "left").exists)
-        die()
-    with pytest.raises(RankError), ckpt:
-        ckpt.save(1, {})
-        ckpt.wait()
-    (directory / "left").touch()
-
-
-def test_leaving_does_not_wait_for_a_live_rank_once_another_has_died(cluster, directory):
-    assert cluster.run(leave_after_rank_0_has_died, directory, nodes="aaa") == [
-        signal.SIGKILL,
-        signal.SIGKILL,
-        None,
-    ]
 
 
 def use_subgroups(directory):

@@ -1,5 +1,7 @@
 """The short cuts that save time on many tensors must agree with the long way round."""
 
+import msgspec
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -7,6 +9,9 @@ from torch import nn
 
 import flashckpt
 from flashckpt.format.keys import child_name, child_names
+from flashckpt.format.schema import encode_json
+from flashckpt.state.tables import encode_table
+from flashckpt.state.values import decode, encode
 
 KEYS = st.one_of(st.text("a-1/%\n\x00 \ud800", max_size=3), st.just("__metadata__"), st.integers(-1, 1))
 
@@ -16,6 +21,26 @@ KEYS = st.one_of(st.text("a-1/%\n\x00 \ud800", max_size=3), st.just("__metadata_
 @example("model", ["a", ""])
 def test_names_made_in_bulk_are_those_made_one_by_one(parent, keys):
     assert child_names(parent, keys) == [child_name(parent, key) for key in keys]
+
+
+SCALARS = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "é", "null", "\ud800"])
+)
+CELLS = SCALARS | st.sampled_from([2**64, -(2**63) - 1, b"x", (1,)])
+ROWS = [CELLS, st.lists(CELLS, max_size=2), st.tuples(CELLS), st.dictionaries(CELLS, CELLS, max_size=2)]
+
+
+@given(st.one_of([st.lists(row, min_size=1, max_size=3) for row in ROWS]))
+@example([None, float("nan")])
+@example([{1: 0.5, None: float("inf")}])
+def test_a_table_comes_back_as_it_was(rows):
+    stored = msgspec.json.decode(encode_json(encode(rows * 16)))
+    assert repr(decode(stored)) == repr(decode(encode(rows * 16))) == repr(rows * 16)
+
+
+@pytest.mark.parametrize("row", [7, 0.5, "a", [1, None], (1, 0.5), {"loss": 0.5, 3: True}])
+def test_a_table_is_stored_as_its_rows_would_be_one_by_one(row):
+    assert bytes(encode_table([row] * 16)) == encode_json([encode(row)] * 16)
 
 
 CHANGES = {

@@ -229,6 +229,7 @@ def holding_itself():
         lambda: {torch.ones(1): 1},
         lambda: nn.LazyLinear(3),
         holding_itself,
+        lambda: bytes(1 << 30),
     ],
 )
 def test_a_value_that_cannot_be_loaded_back_is_refused_by_name(directory, make):

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,10 @@ import psutil
 
 from benchmarks.bench import Bench, Trial
 from benchmarks.results import Measure, Target
-from benchmarks.sandbox import CannotRun, Sandbox, saver_processes
-from benchmarks.system import milliseconds
+from benchmarks.sandbox import Sandbox, saver_processes
+from benchmarks.system import milliseconds, wait_until
 from flashckpt.memory.root import memory_root
-from flashckpt.saver.client import saver_status
+from flashckpt.saver.contact import saver_status
 from flashckpt.saver.notices import POLL_SECONDS
 from tests.support.metadata import metadata_service
 
@@ -31,7 +31,6 @@ AFTER_DEATH = Measure("flush after a trainer's death", "ms", Target(bound=200))
 AFTER_NOTICE = Measure("flush after a notice", "ms", Target(bound=1500))
 
 COMMAND = (sys.executable, "-m", "flashckpt")
-_PATIENCE_SECONDS = 120
 
 
 def hold_snapshot(directory: str, workload: str, quick: bool, stored_steps: int, ready: str) -> None:
@@ -48,14 +47,6 @@ def hold_snapshot(directory: str, workload: str, quick: bool, stored_steps: int,
     signal.pause()
 
 
-def _await(condition: Callable[[], object], interval: float = 0.002) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            raise CannotRun(f"nothing happened for {_PATIENCE_SECONDS} s")
-        time.sleep(interval)
-
-
 def _root(sandbox: Sandbox) -> Path:
     return sandbox.memory_dir() / memory_root().name
 
@@ -70,7 +61,7 @@ def _saver(sandbox: Sandbox, *flags: str) -> Iterator[subprocess.Popen[bytes]]:
     command = [*COMMAND, "saver", *flags]
     with subprocess.Popen(command, env=_environment(sandbox), stderr=subprocess.DEVNULL) as saver:
         try:
-            _await(lambda: saver_status(_root(sandbox)))
+            wait_until(lambda: saver_status(_root(sandbox)))
             yield saver
         finally:
             sandbox.stop()
@@ -81,7 +72,7 @@ def _start_trainer(trial: Trial, directory: Path, stored_steps: int = 0) -> subp
     ready = directory.with_suffix(".ready")
     arguments = {"directory": directory, "workload": trial.workload, "quick": trial.bench.quick}
     worker = trial.sandbox.start(hold_snapshot, {**arguments, "stored_steps": stored_steps, "ready": ready})
-    _await(lambda: ready.exists() or (worker.process.poll() is not None and worker.result()), 0.05)
+    wait_until(lambda: ready.exists() or (worker.process.poll() is not None and worker.result()))
     return worker.process
 
 
@@ -130,12 +121,12 @@ def _flush_delay(trial: Trial, measure: Measure) -> float:
         trainer = _start_trainer(trial, directory)
         time.sleep(POLL_SECONDS / 2)  # a real job's writer has long since started
         polls = len(metadata.requests)
-        _await(lambda: len(metadata.requests) > polls)
+        wait_until(lambda: len(metadata.requests) > polls)
         time.sleep(0.01)  # just after a poll is the worst time for a notice
         event = {AFTER_SIGNAL: saver.terminate, AFTER_DEATH: trainer.kill, AFTER_NOTICE: metadata.announce}
         started = time.perf_counter()
         event[measure]()
-        _await(lambda: any(directory.glob("step-*/*")))
+        wait_until(lambda: any(directory.glob("step-*/*")))
         return 1000 * (time.perf_counter() - started)
 
 

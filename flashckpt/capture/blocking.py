@@ -8,6 +8,7 @@ from flashckpt._native import Copy
 from flashckpt.capture.devices import HOST
 from flashckpt.capture.layout import Layout, Rows, rows_of
 from flashckpt.capture.sources import Sources
+from flashckpt.format.parts import Box
 from flashckpt.memory.slots import Slot
 
 _LARGEST_BATCHED = 128 << 10
@@ -15,17 +16,20 @@ _BATCH = 1 << 20  # the device needs about this much memory for it
 
 
 def copy_the_rest(tensors: list[Tensor], sources: Sources, layout: Layout, slot: Slot) -> None:
-    cuda = {device.index for device in sources.cuda_devices}
+    taken = {HOST, *(device.index for device in sources.cuda_devices)}
     for box, first_row, at in layout.irregular:
-        if sources.devices[box.tensor] not in cuda:
-            source = rows_of(tensors[box.tensor], box, first_row)
-            _in_slot(slot, at, box.size).view(source.dtype).view(box.shape).copy_(source)
-    for device in layout.rows.keys() - cuda - {HOST}:
+        if sources.devices[box.tensor] not in taken:
+            slot.require()
+            copy_irregular(tensors[box.tensor], box, first_row, at, slot)
+    for device in layout.rows.keys() - taken:
         _copy_rows(tensors, np.concatenate([layout.rows[device], layout.sample_rows[device]]), slot)
 
 
+def copy_irregular(tensor: Tensor, box: Box, first_row: int, at: int, slot: Slot) -> None:
+    _in_slot(slot, at, box.size).view(tensor.dtype).view(box.shape).copy_(rows_of(tensor, box, first_row))
+
+
 def _in_slot(slot: Slot, at: int, size: int) -> Tensor:
-    slot.require()
     return torch.frombuffer(slot.view[at : at + size], dtype=torch.uint8)
 
 

@@ -80,11 +80,10 @@ class Guards:
     def __init__(
         self, tensors: list[Tensor], sources: Sources, guardable: Guardable, wanted: Iterable[int]
     ) -> None:
-        self.positions: list[int] = []
-        self._clones: list[Tensor] = []
-        """Each keeps the bytes at its tensor's old address."""
+        self.clones: dict[int, Tensor] = {}
+        """By position. Each keeps the bytes at its tensor's old address."""
         self._dropping = threading.Lock()
-        self._tensors: list[Tensor] = []
+        self._tensors: dict[int, Tensor] = {}
         self._sources = sources
         self._moves = guardable.moves
         with torch.no_grad():
@@ -104,24 +103,23 @@ class Guards:
             and storage.nbytes() <= self._sources.sizes[position] * 9 // 8
         ):
             try:
-                self._clones.append(tensor._lazy_clone())
+                self.clones[position] = tensor._lazy_clone()
             except RuntimeError:  # shared or pinned memory
                 return
-            self.positions.append(position)
-            self._tensors.append(tensor)
+            self._tensors[position] = tensor
 
     def drop_clones(self) -> None:
         """Any thread may, after the copy."""
-        # Freeing a tensor releases the GIL, so an empty list alone does not mean that the clones are gone.
+        # Freeing a tensor releases the GIL, so an empty dict alone does not mean that the clones are gone.
         with self._dropping:
-            self._clones.clear()
+            self.clones.clear()
 
     def lift(self) -> None:
         """Make the storages ordinary again. Only the training thread may, and only after the copy."""
         self.drop_clones()
-        for position, tensor in zip(self.positions, self._tensors, strict=True):
+        for position, tensor in self._tensors.items():
             if tensor.data_ptr() != self._sources.addresses[position]:
                 self._moves[position] += 1
             elif position in self._moves:
                 del self._moves[position]
-        self.positions, self._tensors = [], []
+        self._tensors = {}

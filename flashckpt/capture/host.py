@@ -1,11 +1,14 @@
 """Copying CPU tensors: guarded ones in the background, the rest at once."""
 
+import threading
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from flashckpt._native import Copy
+from flashckpt.capture.blocking import copy_irregular
 from flashckpt.capture.devices import HOST
 from flashckpt.capture.guard import Guardable, Guards, lazy_clones_work
 from flashckpt.capture.layout import Layout, Rows
@@ -42,14 +45,22 @@ class HostMover:
         self._stash: NDArray[np.uint8] | None = None
         self._guards: Guards | None = None
         rows = layout.rows[HOST]
+        irregular = [item for item in layout.irregular if sources.devices[item[0].tensor] == HOST]
         is_guarded = np.zeros(len(tensors), dtype=bool)
-        if guardable and rows[:, 3].sum() >= _SMALLEST_DEFERRED and lazy_clones_work(torch.device("cpu")):
-            self._guards = Guards(tensors, sources, guardable, self._worth_guarding(rows))
-            is_guarded[self._guards.positions] = True
+        if guardable and layout.size >= _SMALLEST_DEFERRED and lazy_clones_work(torch.device("cpu")):
+            wanted = self._worth_guarding(rows) + [box.tensor for box, _, _ in irregular]
+            self._guards = Guards(tensors, sources, guardable, dict.fromkeys(wanted))
+            is_guarded[list(self._guards.clones)] = True
+        self._irregular = [item for item in irregular if is_guarded[item[0].tensor]]
+        self._rearranging = threading.Lock()
+        for box, first_row, at in irregular:
+            if not is_guarded[box.tensor]:
+                slot.require()
+                copy_irregular(tensors[box.tensor], box, first_row, at, slot)
         is_late = is_guarded[rows[:, 0]]
         now = copy_table(np.concatenate([rows[~is_late], layout.sample_rows[HOST]]), sources, slot.address)
         later = copy_table(rows[is_late], sources, slot.address)
-        self.deferred_bytes = int(later[:, 2].sum())
+        self.deferred_bytes = int(later[:, 2].sum()) + sum(box.size for box, _, _ in self._irregular)
         if not slot.ready.done() and now[:, 2].sum() <= _LARGEST_STASH:
             later = np.concatenate([later, self._stash_away(now)])
         else:
@@ -60,7 +71,7 @@ class HostMover:
     def _worth_guarding(self, rows: Rows) -> list[int]:
         is_small = rows[:, 3] < _SMALLEST_GUARDED
         would_wait_for_slot = not self._slot.ready.done() and rows[is_small, 3].sum() > _LARGEST_STASH // 2
-        return list(dict.fromkeys((rows if would_wait_for_slot else rows[~is_small])[:, 0].tolist()))
+        return list((rows if would_wait_for_slot else rows[~is_small])[:, 0].tolist())
 
     def _stash_away(self, table: NDArray[np.int64]) -> NDArray[np.int64]:
         """Point `table` at private memory, so as not to wait for the slot. Returns the onward copies."""
@@ -69,15 +80,23 @@ class HostMover:
         onward[:, 0] = table[:, 1] = self._stash.ctypes.data + np.cumsum(table[:, 2]) - table[:, 2]
         return onward
 
+    def _copy_deferred(self, threads: int) -> None:
+        self._later.run(threads)
+        with self._rearranging:
+            while self._guards and self._irregular:
+                box, first_row, at = self._irregular[-1]
+                copy_irregular(self._guards.clones[box.tensor], box, first_row, at, self._slot)
+                self._irregular.pop()
+
     def complete(self) -> None:
-        self._later.run(self._background_threads)
+        self._copy_deferred(self._background_threads)
         self._stash = None
         if self._guards:
             self._guards.drop_clones()
 
     def hurry(self) -> None:
         if self._slot.hurry():
-            self._later.run(max(1, self._cores - self._background_threads))
+            self._copy_deferred(max(1, self._cores - self._background_threads))
 
     def fence(self) -> None:
         if self._guards:

@@ -53,7 +53,7 @@ def _sections(
     """Equal sections are stored once, so what tends to differ between ranks is kept apart."""
     by_key: dict[str, Section] = {}
     for name, value in values.items():
-        is_large = "/" in name or isinstance(value, list | dict)
+        is_large = "/" in name or isinstance(value, list | dict | Raw)
         by_key.setdefault(name.partition("/")[0] if is_large else "", Section()).values[name] = value
     buffers, others = Section(), Section()
     for box in layout.inline:

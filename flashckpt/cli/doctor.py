@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from flashckpt.arguments import optional_amount
 from flashckpt.cli._doctor.report import Finding, NodeReport
 from flashckpt.cli._output import AsJson, ExitCode, print_json, print_table, say
 from flashckpt.cli._storage import DirectoryArgument
 from flashckpt.errors import sized
-from flashckpt.storage.limits import check_amount
 
 
 def _print(reports: list[NodeReport], findings: list[Finding], *, on_many: bool) -> None:
@@ -53,7 +53,7 @@ def doctor(
 
     from flashckpt.cli._doctor.node import NodeDoctor
 
-    check_amount("--state-size", state_size, "GB")
+    state_size = optional_amount("--state-size", state_size, "GB")
     node, nodes = os.environ.get("GROUP_RANK", "0"), os.environ.get("GROUP_WORLD_SIZE", "1")
     if "GROUP_RANK" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
         return

@@ -1,5 +1,4 @@
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import msgspec
@@ -10,6 +9,7 @@ from flashckpt.errors import DamagedError, sized
 from flashckpt.format.files import StepFile
 from flashckpt.storage import catalog
 from flashckpt.storage.store import Store
+from flashckpt.threads import each
 
 
 class Listed(msgspec.Struct):
@@ -53,8 +53,7 @@ def ls(directory: DirectoryArgument, as_json: AsJson = False) -> None:
     """
     store = open_directory(directory)
     commits = catalog.current_commits(catalog.all_files(store))
-    with ThreadPoolExecutor(store.readers) as pool:
-        steps = [listed for listed in pool.map(partial(_describe, store), commits) if listed]
+    steps = [listed for listed in each(partial(_describe, store), commits, store.readers) if listed]
     if as_json:
         print_json(steps)
     else:

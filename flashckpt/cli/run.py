@@ -14,7 +14,7 @@ from flashckpt.cli._serving import Eviction, Grace, MetadataUrl, MetricsHost, Me
 from flashckpt.errors import CheckpointError
 from flashckpt.memory.root import memory_root
 from flashckpt.saver import drain
-from flashckpt.saver.client import insist
+from flashckpt.saver.contact import insist
 from flashckpt.saver.protocol import RUN_VARIABLE, Configure, Status, Stop
 from flashckpt.saver.status import LaunchStatus
 

@@ -8,7 +8,7 @@ from flashckpt.cli._output import ExitCode
 from flashckpt.cli._serving import Eviction, Grace, MetadataUrl, MetricsHost, MetricsPort, adopt
 from flashckpt.errors import CheckpointError, SharedMemoryError
 from flashckpt.memory.root import memory_root
-from flashckpt.saver.client import ask
+from flashckpt.saver.contact import ask
 from flashckpt.saver.daemon import Saver
 from flashckpt.saver.protocol import Retire
 

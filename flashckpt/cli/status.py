@@ -8,9 +8,9 @@ import typer
 from flashckpt.cli._output import AsJson, ExitCode, print_json, printable, table
 from flashckpt.errors import sized
 from flashckpt.memory.root import memory_root
-from flashckpt.saver.client import saver_status
-from flashckpt.saver.protocol import log_path
+from flashckpt.saver.contact import saver_status
 from flashckpt.saver.status import LaunchStatus, SaverStatus
+from flashckpt.saver.wire import log_path
 
 _WATCH_SECONDS = 1.0
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from flashckpt.errors import UsageError
+from flashckpt.arguments import checked_count
 
 
 class Share(NamedTuple):
@@ -11,12 +11,6 @@ class Share(NamedTuple):
     start: int
     stop: int
     weight: float
-
-
-def checked_count(name: str, value: object, least: int = 1) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or not least <= value < 2**63:
-        raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}")
-    return value
 
 
 def accumulation_steps(global_batch_size: int, max_batch_size: int, num_replicas: int) -> int:

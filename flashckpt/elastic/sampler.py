@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Sampler
 
-from flashckpt.elastic.batches import Share, checked_count, shares
+from flashckpt.arguments import checked_count, optional_count
+from flashckpt.elastic.batches import Share, shares
 from flashckpt.errors import StateError, UsageError
 
 _HOW = "Pass it as DataLoader(dataset, batch_sampler=sampler), and loop over sampler.batches(loader)."
@@ -65,18 +66,20 @@ class ElasticSampler(Sampler[list[int]]):
         if not isinstance(dataset, Sized):
             raise UsageError(f"ElasticSampler needs a dataset with a length, not {type(dataset).__name__}")
         self._batch_size = checked_count("global_batch_size", global_batch_size)
-        self._most = self._batch_size if max_batch_size is None else max_batch_size
-        checked_count("max_batch_size", self._most)
+        self._most = optional_count("max_batch_size", max_batch_size) or self._batch_size
         self._length = len(dataset)
         self._end = self._length - (self._length % self._batch_size if drop_last else 0)
         if not self._end:
             raise UsageError(f"a dataset of {self._length} samples gives no batch of {global_batch_size}")
         self._place = None
         if rank is not None or num_replicas is not None:
-            self._place = (checked_count("rank", rank, 0), checked_count("num_replicas", num_replicas))
+            self._place = (
+                checked_count("rank", rank, may_be_zero=True),
+                checked_count("num_replicas", num_replicas),
+            )
             if self._place[0] >= self._place[1]:
                 raise UsageError(f"rank must be below num_replicas, but they are {rank} and {num_replicas}")
-        self._shuffle, self._seed = bool(shuffle), checked_count("seed", seed, 0)
+        self._shuffle, self._seed = bool(shuffle), checked_count("seed", seed, may_be_zero=True)
         self._epoch = self._position = self._step = 0
         self._moves = 0
         self._is_starting = False
@@ -96,7 +99,7 @@ class ElasticSampler(Sampler[list[int]]):
         if not loader.in_order:
             raise UsageError("a DataLoader with in_order=False has no position that can be saved")
         return self._batches(
-            loader, self._epoch + 1 if epochs is None else checked_count("epochs", epochs, 0)
+            loader, self._epoch + 1 if epochs is None else checked_count("epochs", epochs, may_be_zero=True)
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from typing import cast
 from urllib.parse import quote, unquote
 
@@ -20,6 +21,11 @@ def _segment(key: object) -> str:
         return str(key)
     if not isinstance(key, str):
         return "%~" + quote(repr(key), safe="(),.' ")
+    return _text_segment(key)
+
+
+@lru_cache(maxsize=256)  # every save spells the same few keys, such as "lr", many times
+def _text_segment(key: str) -> str:
     if _PLAIN.fullmatch(key):
         return key
     return "%=" + quote(key, safe=" ", errors="surrogatepass")

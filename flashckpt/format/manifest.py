@@ -2,12 +2,13 @@
 
 from msgspec import Raw, Struct
 
-from flashckpt.errors import CheckpointError, DamagedError
+from flashckpt.errors import CheckpointError, DamagedError, StateError, sized
 from flashckpt.format.checksums import content_id
 from flashckpt.format.schema import Manifest, encode_json
 from flashckpt.format.snapshots import decode
 
 FORMAT_VERSION = 1
+LARGEST_MANIFEST = 1 << 30
 
 
 class _Version(Struct):
@@ -21,7 +22,13 @@ class _Envelope(_Version):
 
 def encode_manifest(manifest: Manifest) -> bytes:
     body = encode_json(manifest)
-    return encode_json(_Envelope(FORMAT_VERSION, content_id(body), Raw(body)))
+    data = encode_json(_Envelope(FORMAT_VERSION, content_id(body), Raw(body)))
+    if len(data) > LARGEST_MANIFEST:  # once committed, it would push out steps that can be read
+        raise StateError(
+            f"the manifest of step {manifest.snapshot.step} would take {sized(len(data))}, over the limit of "
+            f"{sized(LARGEST_MANIFEST)}. Keep large values in tensors, not in lists, text or bytes."
+        )
+    return data
 
 
 def decode_manifest(data: bytes, path: str) -> Manifest:

@@ -39,6 +39,10 @@ def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
+def chunks(data: memoryview, size: int) -> list[memoryview]:
+    return [data[at : at + size] for at in range(0, len(data), size)]
+
+
 def part_size_for(total: int, sharers: int) -> int:
     """A size that lets `sharers` split `total` bytes evenly, without making very many files."""
     if sharers == 1:

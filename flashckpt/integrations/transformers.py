@@ -14,6 +14,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
+from flashckpt.arguments import checked_count
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.errors import UsageError
 from flashckpt.integrations.accelerate import bare, check_supported
@@ -35,8 +36,7 @@ def attach(
     `directory` is by default `flashckpt` in the output folder. `options` go to `Checkpointer`; by default
     a snapshot is stored every 500 steps, and two are kept. Only this trainer object is changed.
     """
-    if type(every) is not int or every < 1:
-        raise UsageError(f"every must be a positive number of steps, not {every!r}")
+    every = checked_count("every", every)
     if "train" in vars(trainer):
         raise UsageError("this trainer is already attached, or its train method was replaced")
     check_supported(trainer.accelerator)

@@ -25,7 +25,7 @@ from flashckpt.format.schema import Attempt, Part, Snapshot, encode_json
 from flashckpt.format.snapshots import merge
 from flashckpt.memory.locks import FileLock, is_locked
 from flashckpt.memory.mapping import map_memory
-from flashckpt.memory.root import make_private, write_atomically
+from flashckpt.memory.root import write_atomically
 
 LAYOUT_VERSION = 1
 """Part of every folder's name, so that releases that lay memory out differently ignore each other."""
@@ -71,6 +71,7 @@ def _job_prefix(url: str) -> str:
 class LaunchFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.launch = path.name.rpartition("-")[2]
         self.settings_path = path / "settings.json"
 
     @classmethod
@@ -91,21 +92,6 @@ class LaunchFolder:
             return os.listdir(self.path)
         except FileNotFoundError:
             return []
-
-    def join(self, rank: int, settings: bytes) -> FileLock:
-        """Announce a trainer. It counts as alive until the returned lease is closed."""
-        make_private(self.path.parent)
-        make_private(self.path)
-        # Locked before it gets its name, or the saver could take the trainer for dead.
-        unnamed = self.path / f"{rank}.joining"
-        lease = FileLock(unnamed, create=True)
-        lease.acquire(wait=True)
-        unnamed.replace(self.lease_path(rank))
-        write_atomically(self.settings_path, settings)
-        return lease
-
-    def lease_path(self, rank: int) -> Path:
-        return self.path / f"{rank}.lease"
 
     def live_trainers(self) -> int:
         return sum(is_locked(lease, shared=True) for lease in self.files(".lease"))

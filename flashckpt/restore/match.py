@@ -1,5 +1,6 @@
 """Matching a live state to a checkpoint. Nothing changes until the fill, and then `apply`."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, MutableMapping
 from functools import partial
 from typing import Any
@@ -10,25 +11,14 @@ from torch.optim import Optimizer
 
 from flashckpt.errors import listed
 from flashckpt.format.keys import ROOT, child_name, child_names
-from flashckpt.restore.build import Builder, children_of, is_fillable
+from flashckpt.restore.build import Builder, is_fillable
 from flashckpt.restore.optimizers import OptimizerMatch
 from flashckpt.restore.view import View
 from flashckpt.state.containers import SEQUENCES, TYPE_NAMES, is_stateful, items_of
-from flashckpt.state.modules import view_of
+from flashckpt.state.modules import view_of, without_wrappers
 from flashckpt.state.optimizers import ParameterNames, is_plain_optimizer
 from flashckpt.state.shards import is_sharded
-from flashckpt.state.values import DEEPEST, TORCH_DTYPES
-
-
-def _holds_live(value: Any, depth: int = 0) -> bool:
-    """Whether a value has tensors or objects in it. If not, it is replaced as a whole."""
-    if isinstance(value, Tensor) or is_sharded(value) or is_stateful(value):
-        return True
-    return depth < DEEPEST and any(_holds_live(child, depth + 1) for child in children_of(value).values())
-
-
-def _without_wrappers(key: str) -> str:
-    return key.replace("_orig_mod.", "").removeprefix("module.")
+from flashckpt.state.values import TORCH_DTYPES, holds_live
 
 
 class Match(Builder):
@@ -84,7 +74,7 @@ class Match(Builder):
             self._optimizers.append((name, live))
         elif is_stateful(live):
             self.actions.append(partial(live.load_state_dict, self.build(name, live.state_dict())))
-        elif not _holds_live(live) or self._is_optimizer(name):
+        elif not holds_live(live) or self._is_optimizer(name):
             return self._replace(live, self.build(name, live))
         elif not self._is_container(name):
             self.mismatched.append(
@@ -163,10 +153,13 @@ class Match(Builder):
             self.actions += [live.clear, partial(live.extend, new)]
             return live
         lives = items_of(live)
+        children = dict(items_of(new))
+        for key in [key for key, child in children.items() if type(child) in TYPE_NAMES]:
+            children[key] = self._replace(lives.get(key), children[key])
         if self.strict:
             self.actions.append(lives.clear)
-        for key, child in items_of(new).items():
-            self.actions.append(partial(lives.__setitem__, key, self._replace(lives.get(key), child)))
+        update = dict.update if type(lives) is Counter else type(lives).update  # a Counter's own would add
+        self.actions.append(partial(update, lives, children))
         return live
 
     def _module(self, name: str, module: nn.Module) -> None:
@@ -175,7 +168,7 @@ class Match(Builder):
         self._modules.add(name)
         stored = self.keys(name)
         if keys and set(keys).isdisjoint(stored):  # perhaps the plain state dict of a wrapped module
-            spelled = {_without_wrappers(key): key for key in stored if isinstance(key, str)}
+            spelled = {without_wrappers(key): key for key in stored if isinstance(key, str)}
         else:
             spelled = {}
         by_stored_key = {spelled.get(key, key): live for key, live in zip(keys, lives, strict=True)}

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from flashckpt.arguments import checked_step
 from flashckpt.cluster.channel import Channel
 from flashckpt.cluster.topology import Topology
 from flashckpt.errors import CheckpointError, UsageError
 from flashckpt.restore.best import best_step
-from flashckpt.restore.read import checked_step
 from flashckpt.storage.backends import open_store
 from flashckpt.storage.retention import Retention
 from flashckpt.storage.store import Directory, Store, is_local

@@ -1,9 +1,9 @@
 """A stored state as new CPU values."""
 
-import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from flashckpt.arguments import checked_step
 from flashckpt.cluster.channel import Channel
 from flashckpt.cluster.topology import Topology
 from flashckpt.collector import collector_paused
@@ -11,22 +11,13 @@ from flashckpt.errors import CheckpointError, UsageError
 from flashckpt.format.keys import Patterns
 from flashckpt.format.schema import Snapshot
 from flashckpt.restore.select import Selection
-from flashckpt.restore.session import Session
+from flashckpt.restore.session import B, Filled, Session
 from flashckpt.restore.view import View
 from flashckpt.state.kinds import Declared
 from flashckpt.storage.backends import open_store
-from flashckpt.storage.store import Directory
+from flashckpt.storage.store import Directory, Store
 
 Keys = str | Iterable[str] | None
-
-
-def checked_step(step: Any) -> int:
-    try:
-        if not isinstance(step, bool) and 0 <= (number := operator.index(step)) < 2**62:
-            return number
-    except TypeError:
-        pass
-    raise UsageError(f"step must be a non-negative integer, not {step!r}")
 
 
 @collector_paused()
@@ -50,11 +41,16 @@ def read(
     def prepare(snapshot: Snapshot) -> Selection:
         if not 0 <= rank < snapshot.world:
             raise UsageError(f"step {snapshot.step} has no rank {rank}: {snapshot.world} saved it")
-        return Selection(View(snapshot, rank, None, Declared(Patterns(), Patterns())), patterns)
+        return Selection(View(snapshot, rank, None, Declared()), patterns)
 
+    return read_alone(store, step, prepare).builder.state
+
+
+def read_alone(store: Store, step: int | None, prepare: Callable[[Snapshot], B]) -> Filled[B]:
+    """From storage, with no other rank."""
     session = Session(store, Channel(), Topology(), None, prepare)
     if not (filled := session.run("read", None if step is None else checked_step(step))):
         raise CheckpointError(
             f"there is no checkpoint in {store.url}: it is missing, or has no committed step"
         )
-    return filled.builder.state
+    return filled

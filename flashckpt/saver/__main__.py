@@ -7,7 +7,7 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from flashckpt.saver.daemon import Saver
-from flashckpt.saver.protocol import log_path
+from flashckpt.saver.wire import log_path
 
 
 def main(root: Path) -> None:

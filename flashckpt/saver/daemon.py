@@ -20,22 +20,11 @@ from flashckpt.memory.reclaim import reclaim
 from flashckpt.memory.root import make_private
 from flashckpt.saver import drain
 from flashckpt.saver.job import Job
-from flashckpt.saver.protocol import (
-    Attach,
-    Committed,
-    Configure,
-    Reply,
-    Request,
-    Retire,
-    Status,
-    Stop,
-    Task,
-    Wire,
-    lock_path,
-)
+from flashckpt.saver.protocol import Attach, Committed, Configure, Reply, Request, Retire, Status, Stop, Task
 from flashckpt.saver.server import Server, answer_when_done
 from flashckpt.saver.services import Services
 from flashckpt.saver.status import SaverStatus
+from flashckpt.saver.wire import Wire, lock_path
 
 log = logging.getLogger("flashckpt.saver")
 

@@ -99,7 +99,7 @@ class Ledger:
         persisted = self._persisted[1] if self._persisted else next(stored, None)
         return LaunchStatus(
             directory=self._settings.url,
-            launch=self._folder.path.name.rpartition("-")[2],
+            launch=self._folder.launch,
             run=self._settings.run,
             trainers=self._folder.live_trainers(),
             staged_step=newest,

@@ -32,7 +32,7 @@ class Leftover(NamedTuple):
 def busy_launches(root: Path, url: str) -> set[str]:
     """The launches on this node that may yet commit something."""
     return {
-        folder.path.name.rpartition("-")[2]
+        folder.launch
         for folder in LaunchFolder.all(root, url)
         if not folder.is_abandoned() or not all(map(folder.is_stored, folder.attempts()))
     }

@@ -5,15 +5,17 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, BinaryIO
 
 from flashckpt.errors import CheckpointError, Failure, StorageError
 from flashckpt.saver.torchzip import Sink
-from flashckpt.storage.local import _sync_folder
+from flashckpt.storage.local import sync_folder
 from flashckpt.storage.redaction import redacted
 from flashckpt.storage.store import is_local
 
 Options = dict[str, Any] | None
+
+_WRITE_BEHIND = 32 << 20
 
 
 @contextmanager
@@ -49,13 +51,28 @@ def discard(temporary: str) -> None:
         os.unlink(temporary)
 
 
+class _WriteBehind:
+    """Keeps the disk busy from the start, and the page cache small."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._unsent = 0
+
+    def write(self, data: Any) -> None:
+        self._unsent += self._file.write(data)
+        if self._unsent >= _WRITE_BEHIND:
+            self._unsent = 0
+            # This starts writing the dirty pages, and drops those that are written.
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 @contextmanager
 def filling(temporary: str, path: str) -> Iterator[Sink]:
     """Write a temporary file durably. It must exist."""
     with explained("write", path), open(os.open(temporary, os.O_WRONLY | os.O_TRUNC), "wb") as file:
         with suppress(OSError):  # there is no file to replace, or the file system has no modes
             shutil.copymode(path, temporary)
-        yield file
+        yield _WriteBehind(file)
         file.flush()
         os.fsync(file.fileno())
 
@@ -63,7 +80,7 @@ def filling(temporary: str, path: str) -> Iterator[Sink]:
 def put_in_place(temporary: str, path: str) -> None:
     with explained("write", path):
         os.replace(temporary, path)
-        _sync_folder(os.path.dirname(path))
+        sync_folder(os.path.dirname(path))
 
 
 @contextmanager

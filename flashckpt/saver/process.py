@@ -15,7 +15,8 @@ from contextlib import suppress
 from flashckpt.errors import CheckpointError
 from flashckpt.memory.launch import LaunchFolder
 from flashckpt.saver.access import neutral_environment
-from flashckpt.saver.protocol import Access, Attach, Interrupt, Reply, Request, Settings, Task, Wire
+from flashckpt.saver.protocol import Access, Attach, Interrupt, Reply, Request, Settings, Task
+from flashckpt.saver.wire import Wire
 
 _TRIES = 3
 

@@ -1,13 +1,7 @@
-"""What trainers, the saver and its writers say to each other: length-prefixed MessagePack, never pickle."""
+"""What trainers, the saver and its writers say to each other."""
 
 import os
-import socket
-import struct
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -19,12 +13,8 @@ from flashckpt.saver.status import SaverStatus
 from flashckpt.storage.limits import Limits
 from flashckpt.storage.retention import Retention
 
-T = TypeVar("T")
-
 PROTOCOL_VERSION = 1
 RUN_VARIABLE = "FLASHCKPT_RUN"
-LARGEST_MESSAGE = 1 << 30
-_LENGTH = struct.Struct("<I")
 
 
 class Settings(Struct, frozen=True):
@@ -35,7 +25,7 @@ class Settings(Struct, frozen=True):
     umask: int
     needs_access: bool
     """Whether storage can be reached only with what a trainer sends in `Access`."""
-    limits: Limits = Limits()
+    limits: Limits = msgspec.field(default_factory=Limits)
     run: str | None = msgspec.field(default_factory=lambda: os.environ.get(RUN_VARIABLE))
     """The `flashckpt run` that the launch is under."""
 
@@ -133,57 +123,3 @@ class Reply(Struct, omit_defaults=True):
     """From a writer, ahead of its answer: the bytes written of an upload, and its size."""
     logged: str | None = None
     """From a writer, ahead of its answer: a warning, such as why it is retrying."""
-
-
-class Wire:
-    """A message stream over a socket. Any thread may send; one receives."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self._sending = threading.Lock()
-
-    def send(self, message: Struct) -> None:
-        data = msgspec.msgpack.encode(message)
-        with self._sending:
-            self.socket.sendall(_LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
-
-    def receive_bytes(self) -> bytearray:
-        """The next message. Raises `ConnectionError` at the end of the stream."""
-        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        if length > LARGEST_MESSAGE:
-            raise ConnectionError(f"a message of {length} bytes is over the limit")
-        return self._read(length)
-
-    def receive(self, kind: type[T]) -> T:
-        return msgspec.msgpack.decode(self.receive_bytes(), type=kind)
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (chunk := self.socket.recv(min(size - len(data), 1 << 20))):
-                raise ConnectionError("the other side has closed the connection")
-            data += chunk
-        return data
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # wakes the receiver, and reaches forked children's copies
-        self.socket.close()
-
-
-@contextmanager
-def socket_address(root: Path) -> Iterator[str]:
-    """The saver's address, spelled within the 108 bytes that a socket's path may have."""
-    fd = os.open(root, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{fd}/saver.sock"
-    finally:
-        os.close(fd)
-
-
-def log_path(root: Path) -> Path:
-    return root / "saver.log"
-
-
-def lock_path(root: Path) -> Path:
-    return root / "saver.lock"

@@ -14,7 +14,8 @@ from pathlib import Path
 import msgspec
 
 from flashckpt.errors import CheckpointError, Failure
-from flashckpt.saver.protocol import PROTOCOL_VERSION, Reply, Request, Wire, socket_address
+from flashckpt.saver.protocol import PROTOCOL_VERSION, Reply, Request
+from flashckpt.saver.wire import Wire, socket_address
 from flashckpt.threads import in_background
 
 log = logging.getLogger("flashckpt.saver")

@@ -6,6 +6,8 @@ import zipfile
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
+from flashckpt.format.parts import chunks
+
 PICKLE = "data.pkl"
 SIGNATURE = b"flashckpt"
 """The archive's comment, and so its last bytes."""
@@ -66,6 +68,6 @@ def _add(archive: zipfile.ZipFile, position: int, member: Member) -> None:
     padding = -start % _ALIGNMENT
     info.extra = _PADDING.pack(b"FB", padding) + bytes(padding)
     with archive.open(info, "w", force_zip64=is_large) as file:
-        for chunk in (memoryview(chunk) for chunk in member.chunks):
-            for at in range(0, len(chunk), _WRITE_SIZE):
-                file.write(chunk[at : at + _WRITE_SIZE])
+        for data in member.chunks:
+            for chunk in chunks(memoryview(data), _WRITE_SIZE):
+                file.write(chunk)

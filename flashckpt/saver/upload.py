@@ -14,10 +14,10 @@ from flashckpt.memory.root import write_atomically
 from flashckpt.saver.meter import GaveWay, Meter
 from flashckpt.storage import catalog
 from flashckpt.storage.commit import is_whole, new_writer, write_record
-from flashckpt.storage.parallel import each
-from flashckpt.storage.retention import Keeper, Retention
+from flashckpt.storage.keeper import Keeper
+from flashckpt.storage.retention import Retention
 from flashckpt.storage.store import Store
-from flashckpt.threads import in_background
+from flashckpt.threads import each, in_background
 
 _UNLIMITED = "unlimited"
 

@@ -16,10 +16,11 @@ from flashckpt.format.schema import Attempt, Manifest
 from flashckpt.memory.launch import HeldSnapshot, LaunchFolder
 from flashckpt.saver.flush import flush
 from flashckpt.saver.meter import GaveWay, Meter
-from flashckpt.saver.protocol import Access, Attach, Commit, Interrupt, Reply, Request, Settings, Wire, Write
+from flashckpt.saver.protocol import Access, Attach, Commit, Interrupt, Reply, Request, Settings, Write
 from flashckpt.saver.shares import own_share
 from flashckpt.saver.tickets import FILES, fulfil
 from flashckpt.saver.upload import Uploader
+from flashckpt.saver.wire import Wire
 from flashckpt.storage.backends import open_store
 from flashckpt.threads import SerialWorker
 

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class _HelpedFuture(Future[T]):
-    """A thread that waits for this has a core to spare, so it helps, unless that could overrun its timeout."""
+    """A thread that waits for this has a core to spare, so it helps, unless it has a timeout to keep."""
 
     def __init__(self, hurry: Callable[[], None]) -> None:
         super().__init__()

@@ -1,11 +1,9 @@
 """This rank's membership of a launch: its node, its place in the directory's history, and its lease."""
 
 import logging
-import os
 import re
-import time
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from flashckpt.cluster.channel import Channel
@@ -14,6 +12,7 @@ from flashckpt.errors import UsageError, ranks_named
 from flashckpt.format.files import LaunchMarker
 from flashckpt.format.schema import Attempt, encode_json
 from flashckpt.memory.launch import LaunchFolder
+from flashckpt.memory.lease import Lease
 from flashckpt.memory.reclaim import reclaim
 from flashckpt.memory.root import memory_root, node_id
 from flashckpt.restore.inventory import Inventory
@@ -38,13 +37,12 @@ class Launch:
         self.channel = channel
         self.root = memory_root()
         self.folder = LaunchFolder.of(self.root, store.url, channel.launch)
-        self._settings = encode_json(settings)
         self.topology, spellings = self._meet(directory_as_typed)
         self._record_first_generation(spellings)
         self.floor = self.marker.floor
         """No save may be below this step."""
         self._has_predecessors = True
-        self._lease = self.folder.join(channel.rank, self._settings)
+        self.lease = Lease(self.folder, channel.rank, encode_json(settings))
 
     def _meet(self, directory_as_typed: str) -> tuple[Topology, dict[str, list[int]]]:
         """Returns the nodes, and the ranks by their spelling of the directory unless all name one path."""
@@ -77,18 +75,13 @@ class Launch:
         ) as inventory:
             newest = inventory.candidates("Checkpointer()", None)[:1]
         self._record_generation(inventory.latest_launch[0] + 1, newest[0].step if newest else 0)
-        if not all(sees for sees, _ in self.channel.everywhere("Checkpointer()", self._sees_marker, bool)):
+        sees_marker = partial(self.store.appears, self.marker.path, _VISIBILITY_SECONDS)
+        if not all(sees for sees, _ in self.channel.everywhere("Checkpointer()", sees_marker, bool)):
             if len(spellings) > 1 or not is_local(self.store.url):
                 raise _different_directories(spellings or {self.store.url: list(range(self.channel.world))})
             self.topology = replace(self.topology, shared=False)
             self._record_generation(self.marker.generation + 1, self.marker.floor)
             log.info("the nodes do not share %s, so each stores a whole copy", self.store.url)
-
-    def _sees_marker(self) -> bool:
-        deadline = time.monotonic() + _VISIBILITY_SECONDS
-        while not (seen := self.store.exists(self.marker.path)) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return seen
 
     def _record_generation(self, generation: int, floor: int) -> None:
         marker = LaunchMarker(generation, self.channel.launch, floor)
@@ -108,13 +101,6 @@ class Launch:
 
     def attempt(self, sequence: int) -> Attempt:
         return Attempt(self.marker.generation, self.marker.launch, sequence)
-
-    def rejoin_if_removed(self) -> None:
-        """systemd's RemoveIPC, or a cleaning script, can empty /dev/shm under a live job."""
-        if self._lease.is_deleted():
-            log.warning("%s was deleted; making it again", self.folder.path)
-            with self._lease:  # held until there is a new one, or the saver would clear the folder again
-                self._lease = self.folder.join(self.channel.rank, self._settings)
 
     def free_predecessors(self, staged: Attempt, *, committed: bool) -> None:
         """Free dead launches' snapshots, now that a newer one is whole."""
@@ -136,11 +122,7 @@ class Launch:
         reclaim(others, is_superseded)
 
     def leave(self, *, cleanly: bool) -> None:
-        """Unless `cleanly`, the saver takes this rank for dead, and flushes."""
-        if cleanly:
-            with suppress(FileNotFoundError):
-                os.unlink(self.folder.lease_path(self.channel.rank))
-        self._lease.close()
+        self.lease.give_up(cleanly=cleanly)
         if cleanly:
             reclaim(LaunchFolder.all(self.root, self.store.url))
 

@@ -3,16 +3,18 @@
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, islice, zip_longest
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from flashckpt.arguments import checked_count
 from flashckpt.cluster.channel import Channel, Lane
 from flashckpt.cluster.topology import Topology
 from flashckpt.errors import DamagedError, UsageError, ranks_named
 from flashckpt.format.checksums import checksum
-from flashckpt.format.parts import PAGE, round_up
+from flashckpt.format.parts import PAGE, chunks, round_up
 from flashckpt.format.schema import Attempt, Holding, Part, Snapshot
 from flashckpt.format.snapshots import read_blob
 from flashckpt.memory.launch import Published
@@ -60,23 +62,19 @@ def plan_deliveries(holders: dict[Part, list[int]], topology: Topology, replicas
     return deliveries
 
 
-def _chunks(part: memoryview) -> list[memoryview]:
-    return [part[at : at + _CHUNK] for at in range(0, len(part), _CHUNK)]
-
-
 def _swap(channel: Channel, outgoing: Streams, incoming: Streams) -> list[int]:
     """Returns the ranks whose bytes arrived damaged.
 
     Each round moves one chunk of every stream and waits only for an earlier round, so no ranks wait in
     a circle. A stream's last message is the checksums of its chunks.
     """
-    sent = {peer: bytearray(8 * len(chunks)) for peer, chunks in outgoing.items()}
-    promised = {peer: bytearray(8 * len(chunks)) for peer, chunks in incoming.items()}
+    sent = {peer: bytearray(8 * len(stream)) for peer, stream in outgoing.items()}
+    promised = {peer: bytearray(8 * len(stream)) for peer, stream in incoming.items()}
     received: dict[int, bytes] = defaultdict(bytes)
     streams = [
-        [(peer, chunk, is_send) for chunk in (*chunks, memoryview(checksums[peer]))]
+        [(peer, chunk, is_send) for chunk in (*stream, memoryview(checksums[peer]))]
         for is_send, checksums, side in ((False, promised, incoming), (True, sent, outgoing))
-        for peer, chunks in side.items()
+        for peer, stream in side.items()
     ]
     in_flight: deque[list[tuple[Any, int, memoryview | None]]] = deque()
 
@@ -105,16 +103,12 @@ class Replication:
     """Collective. An attempt's replicas are held and released along with the rank's own slot."""
 
     def __init__(self, launch: Launch, replicas: int) -> None:
-        def checked() -> int:
-            if type(replicas) is not int or replicas < 0:
-                raise UsageError(f"replicas must be a non-negative integer, not {replicas!r}")
-            return replicas
-
+        checked = partial(checked_count, "replicas", replicas, may_be_zero=True)
         if len(choices := launch.channel.everywhere("Checkpointer()", checked, int)) > 1:
             found = "; ".join(f"{ranks_named(ranks)}: {choice}" for choice, ranks in choices)
             raise UsageError(f"all ranks must pass the same replicas= ({found})")
         self._launch = launch
-        self._replicas = min(replicas, len(launch.topology.nodes) - 1)
+        self._replicas = min(checked(), len(launch.topology.nodes) - 1)
         if self._replicas < replicas and launch.topology.rank == 0:
             log.warning("replicas=%d needs %d nodes; keeping %d", replicas, replicas + 1, self._replicas)
         self._pool = SlotPool(launch.folder, len(launch.topology.local_ranks))
@@ -139,7 +133,7 @@ class Replication:
         incoming: Streams = defaultdict(list)
         for part, sender, receiver in deliveries:
             if sender == rank:
-                outgoing[receiver] += _chunks(view[own_starts[part] :][: part.size])
+                outgoing[receiver] += chunks(view[own_starts[part] :][: part.size], _CHUNK)
 
         def reserve() -> bool:
             if arrivals:
@@ -148,7 +142,7 @@ class Replication:
                 self._slots = others | {whole.attempt: slot}
                 slot.require()
                 for (part, sender, _), start in zip(arrivals, starts, strict=True):
-                    incoming[sender] += _chunks(slot.view[start : start + part.size])
+                    incoming[sender] += chunks(slot.view[start : start + part.size], _CHUNK)
             return True
 
         def publish() -> bool:

@@ -5,9 +5,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from flashckpt.arguments import optional_amount, optional_count
 from flashckpt.errors import UsageError, listed
-from flashckpt.storage.limits import check_amount
-from flashckpt.storage.retention import Retention, check_positive
+from flashckpt.storage.retention import Retention
 from flashckpt.storage.scores import Scores, score_of
 
 log = logging.getLogger("flashckpt")
@@ -30,10 +30,8 @@ class Schedule:
         persist_seconds: float | None = None,
         retention: Retention = Retention(),  # noqa: B008
     ) -> None:
-        check_positive("persist_every", persist_every)
-        check_amount("persist_seconds", persist_seconds, "seconds")
-        self._every = persist_every or (None if persist_seconds else 1)
-        self._seconds = persist_seconds
+        self._seconds = optional_amount("persist_seconds", persist_seconds, "seconds")
+        self._every = optional_count("persist_every", persist_every) or (None if self._seconds else 1)
         self._retention = retention
         self._last_step: int | None = None
         self._last_time = time.monotonic()

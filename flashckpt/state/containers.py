@@ -23,6 +23,8 @@ class Unstorable(Exception):
     def __init__(self, what: str) -> None:
         super().__init__(what)
         self.keys: list[Any] = []
+        self.position = 0
+        """Among its siblings, of the value that the search last left."""
 
 
 def items_of(container: Any) -> dict[Any, Any]:

@@ -21,8 +21,8 @@ _USUAL_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 class Declared(NamedTuple):
     """What the user has said about the ranks' values."""
 
-    replicated: Patterns
-    per_rank: Patterns
+    replicated: Patterns = Patterns()
+    per_rank: Patterns = Patterns()
     global_ranks: frozenset[int] = frozenset()
 
 

@@ -27,6 +27,11 @@ def _wrapped_attribute(module: nn.Module) -> str | None:
     return "_orig_mod" if dynamo and isinstance(module, dynamo.OptimizedModule) else None
 
 
+def without_wrappers(key: str) -> str:
+    """A key of a wrapped module's plain state dict, as the bare module spells it."""
+    return key.replace("_orig_mod.", "").removeprefix("module.")
+
+
 def _overrides(module: nn.Module, methods: tuple[str, ...]) -> bool:
     # Batch norm's override only upgrades state dicts from before 2018.
     return any(

@@ -4,7 +4,8 @@ import base64
 import datetime
 import io
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import PosixPath, PurePosixPath
@@ -13,8 +14,11 @@ from uuid import UUID
 
 import numpy as np
 import torch
+from msgspec import Raw, json
 
+from flashckpt.errors import sized
 from flashckpt.format.dtypes import DTYPES
+from flashckpt.format.manifest import LARGEST_MANIFEST
 from flashckpt.state.containers import (
     SEQUENCES,
     TYPE_NAMES,
@@ -24,8 +28,10 @@ from flashckpt.state.containers import (
     items_of,
     rebuild,
 )
+from flashckpt.state.tables import SCALARS, encode_table
 
 DEEPEST = 64
+_LARGEST_BYTES = LARGEST_MANIFEST * 3 // 4  # base64 adds a third
 TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _NUMPY_AS_TENSOR = {np.dtype(name) for name in DTYPES if name in np.sctypeDict and "float8" not in name}
@@ -40,19 +46,39 @@ def is_tensor_like_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype in _NUMPY_AS_TENSOR
 
 
-def _text(data: bytes | bytearray) -> str:
-    return base64.b64encode(data).decode()
+def holds_live(value: Any, depth: int = 0) -> bool:
+    """Whether a value has tensors or objects in it. If not, a restore replaces it as a whole."""
+    if type(value) not in TYPE_NAMES:
+        if isinstance(value, torch.Tensor) or is_stateful(value):
+            return True
+        if not isinstance(value, dict):
+            return False
+    children = value if isinstance(value, list | tuple | deque) else items_of(value).values()
+    if depth == DEEPEST or SCALARS.issuperset(map(type, children)):
+        return False
+    return any(holds_live(child, depth + 1) for child in children)
 
 
-def _save_array(array: Any) -> str:
+def _save_bytes(data: bytes | bytearray) -> bytes:
+    if len(data) > _LARGEST_BYTES:
+        raise Unstorable(f"{sized(len(data))} of plain bytes (over {sized(_LARGEST_BYTES)}, use a tensor)")
+    return bytes(data)
+
+
+def _load_bytes(data: str | bytes) -> bytes:
+    """Bytes become base64 only when the JSON is written, which is outside `save`."""
+    return base64.b64decode(data) if isinstance(data, str) else data
+
+
+def _save_array(array: Any) -> bytes:
     if array.dtype.hasobject:
         raise Unstorable("a NumPy array of objects")
     np.save(buffer := io.BytesIO(), array, allow_pickle=False)
-    return _text(buffer.getvalue())
+    return _save_bytes(buffer.getvalue())
 
 
-def _load_array(text: str) -> Any:
-    return np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
+def _load_array(data: str | bytes) -> Any:
+    return np.load(io.BytesIO(_load_bytes(data)), allow_pickle=False)
 
 
 def _save_moment(moment: datetime.datetime | datetime.time) -> str:
@@ -76,8 +102,8 @@ _CODECS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     float: ("float", repr, float),
     str: ("str", lambda text: list(map(ord, text)), lambda points: "".join(map(chr, points))),
     complex: ("complex", repr, complex),
-    bytes: ("bytes", _text, base64.b64decode),
-    bytearray: ("bytearray", _text, lambda text: bytearray(base64.b64decode(text))),
+    bytes: ("bytes", _save_bytes, _load_bytes),
+    bytearray: ("bytearray", _save_bytes, lambda data: bytearray(_load_bytes(data))),
     set: ("set", lambda items: sorted(map(encode, items), key=repr), lambda items: set(decode(items))),
     frozenset: ("frozenset", lambda items: encode(set(items)), lambda items: frozenset(decode(items))),
     range: ("range", _bounds, lambda bounds: range(*decode(bounds))),
@@ -124,6 +150,19 @@ def _is_json(value: Any) -> bool:
     return value is None or kind is bool
 
 
+def _encode_all(values: Collection[Any], depth: int = 0) -> Any:
+    if depth <= DEEPEST and (table := encode_table(values)):
+        return table
+    encoded: list[Any] = []
+    try:
+        for value in values:
+            encoded.append(encode(value, depth))
+    except Unstorable as error:
+        error.position = len(encoded)
+        raise
+    return encoded
+
+
 def encode(value: Any, depth: int = 0) -> Any:
     """A deep copy of `value` that JSON can hold."""
     if _is_json(value):
@@ -145,15 +184,10 @@ def _encode_container(container: Any, depth: int) -> Any:
         raise Unstorable(f"a container that holds itself, or is nested more than {DEEPEST} deep")
     name = TYPE_NAMES[type(container)]
     children = container if name in SEQUENCES else items_of(container).values()
-    encoded: list[Any] = []
     try:
-        if len(children) > 64 and set(map(type, children)) == {float} and math.isfinite(sum(children)):
-            encoded += children
-        else:
-            for child in children:
-                encoded.append(encode(child, depth + 1))
+        encoded = _encode_all(children, depth + 1)
     except Unstorable as error:
-        error.keys.insert(0, list(items_of(container))[len(encoded)])
+        error.keys.insert(0, list(items_of(container))[error.position])
         raise
     if name == "list":
         return encoded
@@ -165,20 +199,27 @@ def _encode_container(container: Any, depth: int) -> Any:
     return result
 
 
-def encode_keys(keys: Any) -> list[Any]:
+def encode_keys(keys: Collection[Any]) -> Any:
     try:
-        return [encode(key) for key in keys]
+        return _encode_all(keys)
     except NotPlain:
         raise Unstorable("a dict with tensors or objects as keys") from None
 
 
 def decode(encoded: Any) -> Any:
+    if type(encoded) is Raw:
+        encoded = json.decode(encoded)
     if type(encoded) is list:
-        return [decode(child) for child in encoded]
+        return encoded[:] if SCALARS.issuperset(map(type, encoded)) else list(map(decode, encoded))
     if type(encoded) is not dict:
         return encoded
     if encoded["type"] in _DECODERS:
         return _DECODERS[encoded["type"]](encoded["value"])
     children = decode(encoded["value"])
+    if encoded["type"] == "tuple":
+        return tuple(children)
     keys = decode(encoded["keys"]) if "keys" in encoded else range(len(children))
-    return rebuild(encoded["type"], dict(zip(keys, children, strict=True)), decode(encoded.get("extra")))
+    items = dict(zip(keys, children, strict=True))
+    return (
+        items if encoded["type"] == "dict" else rebuild(encoded["type"], items, decode(encoded.get("extra")))
+    )

@@ -22,8 +22,10 @@ from flashckpt.state.optimizers import (
     local_optimizer,
 )
 from flashckpt.state.shards import dtensor_type, is_sharded, local_part, placement_of
+from flashckpt.state.tables import SCALARS
 
 _PLAIN_TENSORS = {Tensor, nn.Parameter}
+_NO_TENSORS = {*SCALARS, *TYPE_NAMES}
 TENSOR, ARRAY, OTHER = "t", "a", "-"
 
 
@@ -151,11 +153,16 @@ class Flat:
                 self.nodes.append(Node(name, type_name, keys, extra, list(map(tuple, children))))
                 return
         letters = "".join(
-            [self._take_tensor(name, key, child) for key, child in zip(keys, children, strict=True)]
+            [
+                OTHER if type(child) in _NO_TENSORS else self._take_tensor(name, key, child)
+                for key, child in zip(keys, children, strict=True)
+            ]
         )
         self.nodes.append(Node(name, type_name, keys, extra, letters))
         for key, child, letter in zip(keys, children, letters, strict=True):
-            if letter == OTHER:
+            if type(child) in SCALARS:
+                self.values[child_name(name, key)] = values.encode(child)
+            elif letter == OTHER:
                 self._visit(child_name(name, key), child, depth + 1)
 
     def _take_all(self, children: Collection[Any], kinds: set[type]) -> bool:

@@ -12,11 +12,10 @@ from flashckpt.format.files import (
     parse_step_folder,
     step_folder,
 )
-from flashckpt.format.manifest import decode_manifest
+from flashckpt.format.manifest import LARGEST_MANIFEST, decode_manifest
 from flashckpt.format.schema import Manifest
 from flashckpt.storage.store import Store
 
-LARGEST_MANIFEST = 1 << 30
 _FOLDERS_LISTED_SINGLY = 16
 
 

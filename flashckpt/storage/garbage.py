@@ -11,9 +11,9 @@ from flashckpt.format.files import LaunchMarker, StepFile, stored_part_path
 from flashckpt.format.schema import Attempt
 from flashckpt.storage import catalog
 from flashckpt.storage.commit import is_whole, pool, read_receipts
-from flashckpt.storage.parallel import each
-from flashckpt.storage.retention import delete_files
+from flashckpt.storage.keeper import delete_files
 from flashckpt.storage.store import Stat, Store
+from flashckpt.threads import each
 
 Reason = Literal["replaced", "never committed", "spare copy", "unfinished upload", "old launch marker"]
 

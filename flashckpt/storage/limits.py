@@ -7,27 +7,20 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from flashckpt.errors import UsageError
+from flashckpt.arguments import checked_amount, optional_amount
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 5.0
 _LIFT_POLL_SECONDS = 0.5
 
 
-def check_amount(name: str, value: object, unit: str, *, optional: bool = True) -> None:
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e15:
-        raise UsageError(f"{name} must be a positive number of {unit}, not {value!r}")
-
-
-class Limits(msgspec.Struct, frozen=True):
+class Limits(msgspec.Struct):
     upload_limit: float | None = None
     storage_timeout: float = 600.0
 
     def __post_init__(self) -> None:
-        check_amount("upload_limit", self.upload_limit, "bytes a second")
-        check_amount("storage_timeout", self.storage_timeout, "seconds", optional=False)
+        self.upload_limit = optional_amount("upload_limit", self.upload_limit, "bytes a second")
+        self.storage_timeout = checked_amount("storage_timeout", self.storage_timeout, "seconds")
 
 
 class Throttle:

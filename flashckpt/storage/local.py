@@ -66,7 +66,7 @@ def _bypass_cache(fd: int) -> None:
     fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
 
 
-def _sync_folder(path: str) -> None:
+def sync_folder(path: str) -> None:
     with _opened(path, os.O_RDONLY | os.O_DIRECTORY) as fd, _if_supported():
         os.fsync(fd)
 
@@ -112,7 +112,7 @@ class LocalStore(Store):
                 created.append(folder := os.path.dirname(folder))
             os.makedirs(self.url, exist_ok=True)
             for parent in created:
-                _sync_folder(parent)
+                sync_folder(parent)
 
     def names(self, folder: str = "") -> list[str]:
         path = self.locate(folder)
@@ -178,7 +178,7 @@ class LocalStore(Store):
 
     def _sync_name(self, path: str) -> None:
         for folder in dict.fromkeys([os.path.dirname(path), self.url]):
-            _sync_folder(folder)
+            sync_folder(folder)
 
     def delete(self, paths: Iterable[str]) -> None:
         folders = set()
@@ -188,7 +188,7 @@ class LocalStore(Store):
                 folders.add(os.path.dirname(path))
         for folder in folders:
             with _explained("sync", folder), suppress(FileNotFoundError):
-                _sync_folder(folder)
+                sync_folder(folder)
 
     def remove_if_empty(self, folder: str) -> None:
         with suppress(OSError):

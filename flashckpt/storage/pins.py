@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from flashckpt.errors import CheckpointError, UsageError
+from flashckpt.arguments import checked_step
+from flashckpt.errors import CheckpointError
 from flashckpt.format.files import parse_step_folder, step_folder
 from flashckpt.storage import catalog
 from flashckpt.storage.backends import open_store
@@ -12,8 +13,6 @@ PIN_FOLDER = "flashckpt-pins"
 
 
 def _pin_path(step: int) -> str:
-    if type(step) is not int or step < 0:
-        raise UsageError(f"step must be a non-negative integer, not {step!r}")
     return f"{PIN_FOLDER}/{step_folder(step)}"
 
 
@@ -28,6 +27,7 @@ def is_pinned(store: Store, step: int) -> bool:
 
 def pin(directory: Directory, step: int, *, storage_options: dict[str, Any] | None = None) -> None:
     """Keep a committed step, whatever `keep_last` says, until it is unpinned. Any one process calls this."""
+    step = checked_step(step)
     store, path = open_store(directory, storage_options), _pin_path(step)
 
     def is_committed() -> bool:
@@ -47,5 +47,5 @@ def pin(directory: Directory, step: int, *, storage_options: dict[str, Any] | No
 def unpin(directory: Directory, step: int, *, storage_options: dict[str, Any] | None = None) -> None:
     """Leave a step to retention again, from the next commit on."""
     store = open_store(directory, storage_options)
-    store.delete([_pin_path(step)])
+    store.delete([_pin_path(checked_step(step))])
     store.remove_if_empty(PIN_FOLDER)

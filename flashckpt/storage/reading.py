@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from flashckpt.errors import DamagedError
@@ -10,6 +9,7 @@ from flashckpt.format.checksums import block_checksums
 from flashckpt.format.schema import StoredPart
 from flashckpt.memory.mapping import map_memory
 from flashckpt.storage.store import Store
+from flashckpt.threads import each
 
 Ranges = tuple[tuple[int, int], ...]
 """Starts and ends in a part, on block boundaries."""
@@ -51,23 +51,17 @@ def read_all(
     """Pass each good read to `consume`, from several threads. Returns what is wrong with each bad file."""
     reads = list(reads)
     damage: dict[str, str] = {}
-    queue = iter(reads)
-    failed = threading.Event()
+    largest = max((read.size for read in reads), default=0)
+    own = threading.local()
 
-    def work() -> None:
-        buffer = map_memory(max(read.size for read in reads))
-        try:
-            for read in queue:
-                if read.path not in damage and not failed.is_set():
-                    try:
-                        consume(read, read_verified(store, read, buffer))
-                    except DamagedError as error:
-                        damage[read.path] = str(error)
-        except Exception:
-            failed.set()
-            raise
+    def work(read: Read) -> None:
+        if not hasattr(own, "buffer"):
+            own.buffer = map_memory(largest)
+        if read.path not in damage:
+            try:
+                consume(read, read_verified(store, read, own.buffer))
+            except DamagedError as error:
+                damage[read.path] = str(error)
 
-    with ThreadPoolExecutor(store.readers) as pool:
-        for worker in [pool.submit(work) for _ in reads[: store.readers]]:
-            worker.result()
+    each(work, reads, store.readers)
     return damage

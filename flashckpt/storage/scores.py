@@ -7,8 +7,8 @@ from contextlib import suppress
 from flashckpt.errors import DamagedError
 from flashckpt.format.files import StepFile
 from flashckpt.storage import catalog
-from flashckpt.storage.parallel import each
 from flashckpt.storage.store import Store
+from flashckpt.threads import each
 
 Scores = dict[int, float]
 """By step."""

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -60,6 +61,13 @@ class Store(ABC):
 
     def exists(self, path: str) -> bool:
         return self.stat(path) is not None
+
+    def appears(self, path: str, within: float) -> bool:
+        """Whether a file that another node has just written comes into sight within so many seconds."""
+        deadline = time.monotonic() + within
+        while not (seen := self.exists(path)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return seen
 
     @abstractmethod
     def read(self, path: str, most: int = sys.maxsize) -> bytes:

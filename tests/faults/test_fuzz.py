@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import flashckpt
 from flashckpt import CheckpointError
 from flashckpt.format.checksums import content_id
-from flashckpt.saver.client import dial
+from flashckpt.saver.contact import dial
 from flashckpt.saver.protocol import PROTOCOL_VERSION
 from flashckpt.storage.local import LocalStore
 from tests.support.states import assert_same, frozen, make_state, train_step

@@ -159,3 +159,16 @@ def test_a_power_cut_at_any_point_loses_no_acknowledged_step(cluster, tmp_path, 
         assert_recovers(copy / "runs/one", by_then)
     print(f"recovered from {len(cuts)} disk images")
     assert len(cuts) > 20
+
+
+def test_a_manifest_too_large_to_read_is_not_committed_and_displaces_nothing(cluster, directory, monkeypatch):
+    simulation = Simulation(cluster.memory_dir("simulated"), monkeypatch)
+    monkeypatch.setattr("flashckpt.format.manifest.LARGEST_MANIFEST", 100_000)
+    simulation.launch(directory, "a", keep_last=1)
+    (ckpt,) = simulation.checkpointers
+    ckpt.save(1, state_at(1))
+    with pytest.raises(CheckpointError, match="Keep large values in tensors"):
+        ckpt.save(2, {"text": "x" * 100_000}).persisted.result()
+    simulation.crash()
+    simulation.flush("a")
+    assert stored_steps(directory) == [1]

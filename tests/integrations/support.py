@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from flashckpt import Checkpointer
 from flashckpt.integrations import torchfile
 from flashckpt.memory.root import memory_root
-from flashckpt.saver.client import saver_status
+from flashckpt.saver.contact import saver_status
 from tests.support.cluster import die
 
 

@@ -25,7 +25,7 @@ from flashckpt.integrations import torchfile
 from flashckpt.integrations.torchfile import pickling
 from flashckpt.memory.root import memory_root
 from flashckpt.saver import outputs
-from flashckpt.saver.client import saver_status
+from flashckpt.saver.contact import saver_status
 from flashckpt.saver.torchzip import PICKLE, Member, write_archive
 from tests.integrations.support import saver_paused, tickets
 from tests.support.cluster import die, kill_tree, wait_until

@@ -3,7 +3,7 @@ import subprocess
 import sys
 import time
 
-from flashckpt.saver.client import saver_status
+from flashckpt.saver.contact import saver_status
 from tests.support.cluster import wait_until
 
 FLASHCKPT = (sys.executable, "-m", "flashckpt")

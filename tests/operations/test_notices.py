@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 import flashckpt
 from examples.elastic.driver import Driver
-from flashckpt.saver.client import saver_status
+from flashckpt.saver.contact import saver_status
 from flashckpt.saver.notices import NoticeWatcher
 from flashckpt.saver.options import Cloud
 from tests.operations.support import (

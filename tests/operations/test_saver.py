@@ -18,7 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import flashckpt
 from flashckpt.memory.launch import LaunchFolder
 from flashckpt.saver import client
-from flashckpt.saver.protocol import Reply, Request, Status, Wire, Write
+from flashckpt.saver.protocol import Reply, Request, Status, Write
+from flashckpt.saver.wire import Wire
 from tests.operations.support import (
     FLASHCKPT,
     NEVER,

@@ -21,7 +21,7 @@ from flashckpt.errors import DamagedError, SharedMemoryError, UsageError
 from flashckpt.format.schema import Part
 from flashckpt.memory.root import memory_root
 from flashckpt.memory.slots import Slot, SlotPool
-from flashckpt.saver.client import saver_status
+from flashckpt.saver.contact import saver_status
 from flashckpt.saving import replication
 from flashckpt.saving.replication import plan_deliveries
 from tests.sharded.jobs import Job, assert_close, mesh_of

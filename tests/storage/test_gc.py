@@ -10,7 +10,8 @@ from flashckpt import cli
 from flashckpt.format.files import parse_step_file
 from flashckpt.memory.launch import LaunchFolder
 from flashckpt.memory.root import memory_root
-from flashckpt.saver.client import SaverClient, saver_status
+from flashckpt.saver.client import SaverClient
+from flashckpt.saver.contact import saver_status
 from tests.storage.places import state_at
 from tests.support.cluster import die, kill_tree
 

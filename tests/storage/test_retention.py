@@ -10,7 +10,8 @@ import flashckpt
 from flashckpt.errors import CheckpointError, UsageError
 from flashckpt.format.files import step_folder
 from flashckpt.saving.schedule import Schedule
-from flashckpt.storage.retention import Keeper, Retention
+from flashckpt.storage.keeper import Keeper
+from flashckpt.storage.retention import Retention
 from tests.storage.places import state_at
 from tests.support.states import assert_same
 

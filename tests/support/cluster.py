@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from flashckpt.saver.client import saver_status
+from flashckpt.saver.contact import saver_status
 
 # Forked from a server that has imported torch, a rank starts in milliseconds.
 _context = multiprocessing.get_context("forkserver")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks import workloads
-from benchmarks.system import drop_from_page_cache, milliseconds
+from benchmarks.system import drop_from_page_cache, median_milliseconds, milliseconds
 
 FLASH, OWN, ASYNCHRONOUS = "flashckpt", "its own save", "its asynchronous save"
 SAVES = 4
@@ -39,9 +39,12 @@ class Turn:
         if self.contender == ASYNCHRONOUS:
             return None
         saved = job.digest()
-        job.scramble()
-        drop_from_page_cache(self.directory)
-        time = milliseconds(load)
-        if job.digest() != saved:
-            raise RuntimeError("the loaded state differs from the saved one")
-        return time
+
+        def spoil() -> None:
+            if job.digest() != saved:
+                raise RuntimeError("the loaded state differs from the saved one")
+            job.scramble()
+            drop_from_page_cache(self.directory)
+
+        spoil()
+        return median_milliseconds(load, spoil)

@@ -11,7 +11,7 @@ from flashckpt.format.files import part_path, record_path, step_folder
 from flashckpt.format.schema import Attempt
 from flashckpt.memory.root import memory_root
 from flashckpt.storage.backends import open_store
-from flashckpt.storage.parallel import each
+from flashckpt.threads import each
 
 
 def save_and_read(url: str, tensors: int, nbytes: int) -> None:

@@ -18,7 +18,6 @@ from flashckpt.capture.record import seal
 from flashckpt.capture.sources import Sources
 from flashckpt.cluster.channel import Channel
 from flashckpt.cluster.topology import Topology
-from flashckpt.format.keys import Patterns
 from flashckpt.format.manifest import decode_manifest, encode_manifest
 from flashckpt.format.schema import Attempt, Manifest, Snapshot, StoredPart, encode_json
 from flashckpt.format.snapshots import Census, merge
@@ -119,7 +118,7 @@ class Job:
         """The job has doubled, so its first half sends all to the second. This is a new rank's work."""
         census = Census(snapshot := merge([snapshot]))
         assert census.is_covered_by(census.parts)
-        view = View(snapshot, self.world, 2 * self.world, Declared(Patterns(()), Patterns(())))
+        view = View(snapshot, self.world, 2 * self.world, Declared())
         targets = Targets()
         for name, tensor in self._state.items():
             targets.add(view.tensor(name), tensor, (0, 0) if self._sharded else None)

@@ -37,7 +37,7 @@ class Case(Struct, forbid_unknown_fields=True):
     def read(cls, path: Path) -> Self:
         try:
             case = msgspec.convert(
-                tomllib.loads(DEFAULT_CASE.read_text()) | tomllib.loads(path.read_text()), cls
+                tomllib.loads(DEFAULT_CASE.read_text()) | tomllib.loads(path.read_text("utf-8-sig")), cls
             )
         except (OSError, ValueError) as error:
             raise CannotRun(f"{path} is not a usable case: {error}") from error

@@ -97,10 +97,7 @@ class Meeting:
                 written.extend(paths)
 
             def look(path: str) -> None:
-                store, deadline = doctor.open_store(), time.monotonic() + _VISIBILITY_SECONDS
-                while not (seen := store.exists(path)) and time.monotonic() < deadline:
-                    time.sleep(0.1)
-                report.sees_directory = seen
+                report.sees_directory = doctor.open_store().appears(path, _VISIBILITY_SECONDS)
 
             if able[:1] == [self._node]:
                 doctor.attempt(report, "storage", write)

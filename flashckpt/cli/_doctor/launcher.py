@@ -4,7 +4,7 @@ import os
 
 from flashckpt.cli._doctor.report import NodeReport
 from flashckpt.memory.root import memory_root
-from flashckpt.saver.client import saver_status
+from flashckpt.saver.contact import saver_status
 from flashckpt.saver.notices import NoticeWatcher
 from flashckpt.saver.options import Options
 from flashckpt.saver.protocol import RUN_VARIABLE

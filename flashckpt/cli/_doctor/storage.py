@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 
 from flashckpt.cli._doctor.mounts import file_system_type
 from flashckpt.cli._doctor.report import NodeReport
@@ -13,7 +12,7 @@ from flashckpt.errors import DamagedError, StorageError
 from flashckpt.format.checksums import content_id
 from flashckpt.memory.mapping import map_memory
 from flashckpt.storage.store import Store, is_local
-from flashckpt.threads import in_background
+from flashckpt.threads import each
 
 _FILES = 4
 _FILE_SIZE = 16 << 20
@@ -37,9 +36,7 @@ def probe_files(store: Store, count: int) -> Iterator[list[str]]:
 
 def _speed_at_once(work: Callable[[str], None], paths: list[str]) -> float:
     started = time.perf_counter()
-    failures = [done.exception() for done in [in_background("probe", partial(work, path)) for path in paths]]
-    for failure in filter(None, failures):
-        raise failure
+    each(work, paths, len(paths))
     return len(paths) * _FILE_SIZE / (time.perf_counter() - started)
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from flashckpt.arguments import checked_count
+from flashckpt.collector import collector_paused
 from flashckpt.errors import UsageError
 from flashckpt.format.keys import Patterns
 from flashckpt.integrations.exporting.formats import SUFFIX, Advance, Safetensors, TorchFile
 from flashckpt.integrations.exporting.reading import StoredStep
 from flashckpt.integrations.trees import subtree
-from flashckpt.restore.read import checked_step
 from flashckpt.saver.outputs import Options, explained
 from flashckpt.storage.backends import open_store
 from flashckpt.storage.store import Directory, canonical_url, is_local
@@ -20,6 +21,7 @@ from flashckpt.storage.store import Directory, canonical_url, is_local
 _FLOATS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
 
+@collector_paused()
 def export(
     directory: Directory,
     output: Directory,
@@ -43,17 +45,14 @@ def export(
     cast = _FLOATS.get(str(dtype).removeprefix("torch."))
     if dtype is not None and not cast:
         raise UsageError(f"dtype must be one of {', '.join(_FLOATS)}, not {dtype!r}")
-    if type(max_file_size) is not int or max_file_size < 1:
-        raise UsageError(f"max_file_size must be a positive number of bytes, not {max_file_size!r}")
+    max_file_size = checked_count("max_file_size", max_file_size)
     location = canonical_url(output)
     if os.fspath(output).endswith("/") or os.path.isdir(location):
         raise UsageError(f"{location} is a folder. Name a file in it, such as model{SUFFIX} or state.pt.")
     is_safetensors = os.fspath(output).endswith(SUFFIX)
     key = "model" if key is None and is_safetensors else key
     store = open_store(directory, storage_options)
-    stored = StoredStep(
-        store, None if step is None else checked_step(step), Patterns(key) if key else None, cast
-    )
+    stored = StoredStep(store, step, Patterns(key) if key else None, cast)
     state = subtree(stored.state, key or "", f"step {stored.step}")
     plan: Any = (
         Safetensors(stored, state, location, max_file_size)

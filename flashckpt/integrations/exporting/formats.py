@@ -1,10 +1,9 @@
 """The files that an export makes."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-
-import torch
 
 from flashckpt.errors import StateError, listed
 from flashckpt.format.dtypes import DTYPES
@@ -29,7 +28,8 @@ class TorchFile:
 
     def _reduce(self, tensor: Unread) -> tuple[Any, ...]:
         self.tensors.append(tensor)  # pickle asks once for each object
-        view = (0, tensor.shape, torch.empty(tensor.shape, device="meta").stride(), False)
+        strides = tuple(math.prod(tensor.shape[dim + 1 :]) for dim in range(len(tensor.shape)))
+        view = (0, tensor.shape, strides, False)
         return pickling.recipe(len(self.tensors) - 1, tensor.size, "cpu", tensor.dtype, view)
 
     def write(self, options: Options, advance: Advance) -> list[str]:

@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashckpt.cluster.channel import Channel
-from flashckpt.cluster.topology import Topology
 from flashckpt.errors import CheckpointError
 from flashckpt.format.keys import Patterns
 from flashckpt.format.parts import round_up
 from flashckpt.format.schema import Snapshot
 from flashckpt.restore.build import Builder
+from flashckpt.restore.read import read_alone
 from flashckpt.restore.select import Selection
-from flashckpt.restore.session import Session
 from flashckpt.restore.view import Stored, View
 from flashckpt.state.kinds import Declared
 from flashckpt.state.values import TORCH_DTYPES
@@ -66,10 +64,9 @@ class StoredStep:
         self._store = store
 
         def prepare(snapshot: Snapshot) -> _Skeleton:
-            return _Skeleton(View(snapshot, 0, None, Declared(Patterns(), Patterns())), keys, cast)
+            return _Skeleton(View(snapshot, 0, None, Declared()), keys, cast)
 
-        if not (filled := Session(store, Channel(), Topology(), None, prepare).run("export", step)):
-            raise CheckpointError(f"there is no checkpoint in {store.url}")
+        filled = read_alone(store, step, prepare)
         self.step = filled.step
         self.state = filled.builder.state
         """With an `Unread` for each tensor."""
@@ -95,7 +92,7 @@ class StoredStep:
                 builder.targets.add(tensor.stored, values)
             return builder
 
-        Session(self._store, Channel(), Topology(), None, prepare).run("export", self.step)
+        read_alone(self._store, self.step, prepare)
 
 
 def _batches(tensors: list[Unread], buffer: Tensor) -> Iterator[dict[Unread, Tensor]]:

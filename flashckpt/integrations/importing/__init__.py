@@ -8,8 +8,8 @@ from flashckpt.errors import StateError, UsageError, listed
 from flashckpt.integrations.importing.filling import Filling
 from flashckpt.integrations.importing.sources import DCP_METADATA, open_source
 from flashckpt.integrations.trees import subtree
-from flashckpt.restore.match import _holds_live
 from flashckpt.saver.outputs import explained
+from flashckpt.state.values import holds_live
 from flashckpt.storage.store import Directory, canonical_url, is_local
 
 
@@ -29,7 +29,7 @@ def warm_start(state: Any, source: Directory, *, key: str = "", strict: bool = T
         key: The part of the source that stands for `state`, such as "state_dict".
         strict: If False, absent keys are skipped and reported. Shapes must always match; dtypes are cast.
     """
-    if not (isinstance(state, dict) or _holds_live(state)):
+    if not (isinstance(state, dict) or holds_live(state)):
         raise UsageError(f"state must be a module or a dict, not a {type(state).__name__}")
     if not is_local(location := canonical_url(source)):
         raise UsageError(f"warm_start reads local and mounted paths. Download {location} first.")

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from flashckpt.integrations.importing.sources import OnDisk, box
 from flashckpt.integrations.trees import put_back
 from flashckpt.restore.build import is_fillable
-from flashckpt.restore.match import _holds_live, _without_wrappers
 from flashckpt.state.containers import is_stateful, items_of
-from flashckpt.state.modules import view_of
+from flashckpt.state.modules import view_of, without_wrappers
 from flashckpt.state.shards import is_sharded, local_part, shard_of
+from flashckpt.state.values import holds_live
 
 
 def _in_memory(value: Any) -> Any:
@@ -68,7 +68,7 @@ class Filling:
             child_name, stored_key = f"{name}/{key}".lstrip("/"), key if key in stored else str(key)
             if stored_key not in stored:
                 self.missing.append(child_name)
-            elif _holds_live(child):
+            elif holds_live(child):
                 self.match(child_name, child, stored[stored_key])
             elif not isinstance(live, tuple):
                 holder = live if isinstance(live, MutableMapping | list) else items_of(live)
@@ -91,7 +91,7 @@ class Filling:
     def _module(self, name: str, module: nn.Module, stored: dict[Any, Any]) -> None:
         view, keys, lives = view_of(module)
         if set(keys).isdisjoint(stored):
-            stored = {_without_wrappers(str(key)): value for key, value in stored.items()}
+            stored = {without_wrappers(str(key)): value for key, value in stored.items()}
         values = dict(zip(keys, lives, strict=True))
         found = {id(live) for key, live in values.items() if key in stored}
         prefix = f"{name}/" if name else ""

@@ -15,6 +15,7 @@ from typing import IO, Any
 import torch
 
 from flashckpt.capture.fence import fence, install_fence
+from flashckpt.collector import collector_paused
 from flashckpt.errors import CheckpointError, UsageError, WaitTimeoutError
 from flashckpt.integrations.torchfile import audit, others, pickling
 from flashckpt.integrations.torchfile.engine import Engine, Pending
@@ -40,6 +41,7 @@ def _forget_parent() -> None:
 os.register_at_fork(after_in_child=_forget_parent)
 
 
+@collector_paused()
 def async_save(
     obj: object,
     f: Directory | IO[bytes],

@@ -13,11 +13,11 @@ from flashckpt.capture.fence import fence
 from flashckpt.capture.layout import Layout, Split
 from flashckpt.cgroup import cores_per_rank
 from flashckpt.errors import CheckpointError, Failure, SharedMemoryError, listed
-from flashckpt.format.keys import Patterns
 from flashckpt.format.schema import encode_json
 from flashckpt.integrations.torchfile import others
 from flashckpt.integrations.torchfile.pickling import Pickled
 from flashckpt.memory.launch import LaunchFolder
+from flashckpt.memory.lease import Lease
 from flashckpt.memory.root import memory_root
 from flashckpt.memory.slots import SlotPool
 from flashckpt.saver.client import SaverClient
@@ -73,8 +73,8 @@ class Engine:
         """Those whose errors no `async_save` or `wait` has raised yet."""
         self._options = options
         self._folder = LaunchFolder.of(memory_root(), FILES, secrets.token_hex(6))
-        self._settings = encode_json(Settings(FILES, Retention(None, None), current_umask(), needs_access))
-        self._lease = self._folder.join(0, self._settings)
+        settings = encode_json(Settings(FILES, Retention(), current_umask(), needs_access))
+        self._lease = Lease(self._folder, 0, settings)
         self._saver = SaverClient(self._folder, partial(others.access, options, needed=needs_access))
         self._copier, self._writer = SerialWorker("copy"), SerialWorker("write")
         self._lanes: dict[int, _Lane] = {}
@@ -86,7 +86,7 @@ class Engine:
         return [*self.failed.copy(), *pending]
 
     def save(self, pickled: Pickled, locations: list[str]) -> Future[None]:
-        self._rejoin_if_removed()
+        self._lease.renew_if_removed()
         found = {path: version_of(path) for path in filter(is_local, locations)}
         lane = self._lane(len(pickled.data) + sum(tensor.nbytes for tensor in pickled.storages))
         plan = lane.capturer.plan(dict(enumerate(pickled.storages)))
@@ -118,7 +118,7 @@ class Engine:
 
     def remove(self, location: str) -> None:
         """Delete a file once the last save is written, and not if that fails."""
-        self._rejoin_if_removed()
+        self._lease.renew_if_removed()
         self._number += 1
         ticket = Ticket(self._number, [location], remove_after=self._last_save)
         self._submit(ticket, None, self._copier.submit(partial(ticket.post, self._folder)), None)
@@ -133,18 +133,12 @@ class Engine:
         self._saver.close()
         for lane in self._lanes.values():
             lane.slots.close(keep_published=False)
-        self._folder.lease_path(0).unlink(missing_ok=True)
-        self._lease.close()
+        self._lease.give_up(cleanly=True)
         self._folder.drop_unpublished()
-
-    def _rejoin_if_removed(self) -> None:
-        if self._lease.is_deleted():
-            with self._lease:  # held until there is a new one, or the saver would clear the folder again
-                self._lease = self._folder.join(0, self._settings)
 
     def _lane(self, size: int) -> _Lane:
         if (order := max(size, _SMALL).bit_length()) not in self._lanes:
-            capturer = Capturer(Declared(Patterns(), Patterns()), Split(), cores_per_rank(1), deferred=True)
+            capturer = Capturer(Declared(), Split(), cores_per_rank(1), deferred=True)
             self._lanes[order] = _Lane(capturer, SlotPool(self._folder, 1))
         return self._lanes[order]
 

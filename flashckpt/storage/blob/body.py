@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
-from flashckpt.storage.blob.client import chunks
+from flashckpt.format.parts import chunks
 
 T = TypeVar("T")
 

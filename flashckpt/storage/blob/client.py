@@ -2,12 +2,13 @@
 
 import enum
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 
+from flashckpt.format.parts import chunks
 from flashckpt.storage.store import Stat
 
 _WRITE_SIZE = 8 << 20
@@ -144,7 +145,3 @@ class ChunkedClient(Client):
 
     def remove_if_empty(self, folder: str) -> None:
         """There are no folders."""
-
-
-def chunks(data: memoryview, size: int) -> Iterator[memoryview]:
-    return (data[at : at + size] for at in range(0, len(data), size))

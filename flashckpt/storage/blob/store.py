@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from flashckpt.errors import StorageError
 from flashckpt.format.files import LAUNCH_FOLDER
-from flashckpt.storage.blob.client import ChunkedClient, Client, Upload, chunks
+from flashckpt.format.parts import chunks
+from flashckpt.storage.blob.client import ChunkedClient, Client, Upload
 from flashckpt.storage.blob.connect import client_for
 from flashckpt.storage.blob.requests import Requests
 from flashckpt.storage.limits import Limits
-from flashckpt.storage.parallel import each
 from flashckpt.storage.store import Stat, Store, too_large
+from flashckpt.threads import each
 
 T = TypeVar("T")
 R = TypeVar("R")
