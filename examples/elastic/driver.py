@@ -66,7 +66,6 @@ class Driver:
             self.memory = Path(tempfile.mkdtemp(prefix="flashckpt-example-", dir="/dev/shm"))
             """Node NAME has FLASHCKPT_MEMORY_DIR set to the folder NAME in here."""
             stack.callback(shutil.rmtree, self.memory)
-            self._ranks_per_node = ranks_per_node
             self._arguments = [
                 *stack.enter_context(BACKENDS[rendezvous](folder)),
                 f"--nnodes={nodes}",
