@@ -1,6 +1,7 @@
 """Draw the headline chart from the JSON files that benchmark runs wrote."""
 
 import argparse
+import statistics
 import textwrap
 from pathlib import Path
 
@@ -34,9 +35,19 @@ def _panels(results: list[Result]) -> list[list[Result]]:
     return (goodput or [race for race in every if race[0].measure.target] or every)[:_MOST_PANELS]
 
 
+def _medians(race: list[Result]) -> list[Result]:
+    """One result for each contender, however many runs there were."""
+    return [
+        msgspec.structs.replace(
+            result, value=statistics.median(one.value for one in race if one.contender == name)
+        )
+        for name, result in {result.contender: result for result in race}.items()
+    ]
+
+
 def _draw_race(axes: Axes, race: list[Result]) -> None:
     measure = race[0].measure
-    race = sorted(race, key=lambda result: result.value, reverse=measure.higher_is_better)
+    race = sorted(_medians(race), key=lambda result: result.value, reverse=measure.higher_is_better)
     names = [result.contender + " limit" * (result.role == "limit") for result in race]
     bars = axes.barh(
         names, [result.value for result in race], color=[_COLOURS[result.role] for result in race]
