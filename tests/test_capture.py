@@ -89,6 +89,30 @@ def test_channels_last_weights_are_copied_in_the_background_and_exactly(director
     assert_same(frozen(flashckpt.read(directory)), expected)
 
 
+@pytest.mark.parametrize("view", [torch.Tensor.conj, torch.Tensor._neg_view, torch.Tensor.t])
+def test_a_guarded_weight_keeps_its_lazy_sign_and_strides(directory, copy_gate, view):
+    weight = torch.nn.Parameter(view(torch.randn(WIDTH, 2 * WIDTH, dtype=torch.complex64)))
+    expected = weight.detach().clone()
+    with flashckpt.Checkpointer(directory) as ckpt:
+        assert ckpt.save(1, {"weight": weight}).deferred_bytes
+        weight.data.zero_()
+        copy_gate.set()
+    assert torch.equal(flashckpt.read(directory)["weight"], expected)
+
+
+def test_a_wait_with_a_timeout_does_not_join_in_the_copy(directory, copy_gate, monkeypatch):
+    helpers = []
+    monkeypatch.setattr(Capture, "hurry", lambda self: helpers.append(self))
+    with flashckpt.Checkpointer(directory) as ckpt:
+        handle = ckpt.save(1, make_state(0, WIDTH))
+        for wait in (handle.staged.result, ckpt.wait):
+            with pytest.raises(TimeoutError):
+                wait(0.01)
+        helped = bool(helpers)
+        copy_gate.set()
+    assert not helped
+
+
 def test_containers_changed_straight_after_save_do_not_reach_it(directory, copy_gate):
     state = {
         "tensor": torch.zeros(10**6),
