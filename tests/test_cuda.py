@@ -58,8 +58,8 @@ def assert_holds(ckpt, expected):
 
 
 @pytest.fixture(autouse=True)
-def overlapped(monkeypatch):
-    monkeypatch.setenv("FLASHCKPT_CUDA", "overlapped")
+def default_mode(monkeypatch):
+    monkeypatch.delenv("FLASHCKPT_CUDA", raising=False)
 
 
 @pytest.fixture

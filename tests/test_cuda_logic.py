@@ -64,6 +64,12 @@ def test_windows_leave_room_for_their_tables(count, size):
         assert not ((offsets - pieces[:, 1]) % 16).any()
 
 
+def test_overlapped_is_the_default(monkeypatch):
+    monkeypatch.delenv("FLASHCKPT_CUDA", raising=False)
+    monkeypatch.setattr(driver, "_opened", lambda index: f"device {index}")
+    assert driver.cuda_device(3) == "device 3"
+
+
 def test_the_mode_is_checked_before_the_driver_is_loaded(monkeypatch):
     monkeypatch.setenv("FLASHCKPT_CUDA", "blocking")
     assert driver.cuda_device(0) is None

@@ -19,7 +19,6 @@ log = logging.getLogger("flashckpt")
 
 PIN_CHUNK = 512 << 20
 """Memory is pinned in pieces of this size. The driver refuses a transfer that spans two."""
-_DEFAULT_MODE = "blocking"
 _NON_BLOCKING = 1
 _URGENT = -100  # the driver clamps it to the highest priority
 _PORTABLE_AND_MAPPED = 3
@@ -177,7 +176,7 @@ class Device:
 
 def cuda_device(index: int) -> Device | None:
     """None where torch is to do the copying: by choice, on ROCm, or if the kernel cannot be loaded."""
-    mode = os.environ.get("FLASHCKPT_CUDA") or _DEFAULT_MODE
+    mode = os.environ.get("FLASHCKPT_CUDA") or "overlapped"
     if mode not in ("blocking", "overlapped"):
         raise UsageError(f"FLASHCKPT_CUDA must be 'blocking' or 'overlapped', not {mode!r}")
     return _opened(index) if mode == "overlapped" and not torch.version.hip else None
