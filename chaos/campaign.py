@@ -23,7 +23,7 @@ from flashckpt.errors import CheckpointError
 from flashckpt.storage import catalog
 from flashckpt.storage.backends import open_store
 from flashckpt.storage.verify import verify_commit
-from tests.support.cluster import Cluster
+from support.cluster import Cluster
 
 _HANG_SECONDS = 100  # below every timeout that the trainers have, so that none can end a hang
 _NOTICE_SECONDS = 15

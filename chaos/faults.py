@@ -11,7 +11,7 @@ import psutil
 
 from chaos.storage import Storage
 from examples.elastic.nodes import processes_of, pull_plug
-from tests.support.cluster import Cluster, Job
+from support.cluster import Cluster, Job
 
 
 def signal_all(processes: list[psutil.Process], number: int) -> bool:

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tests.support.proxy import Proxy
-from tests.support.servers import running
+from support.proxy import Proxy
+from support.servers import running
 
 
 class Storage(NamedTuple):

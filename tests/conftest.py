@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.cluster import Cluster
+from support.cluster import Cluster
 
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import flashckpt
 from flashckpt.errors import RankError
-from tests.support.cluster import die, wait_until
-from tests.support.states import stored_steps
+from support.cluster import die, wait_until
+from support.states import stored_steps
 
 
 def misuse(directory, how):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import flashckpt
 from flashckpt import _native
 from flashckpt.capture.capturer import Capture
-from tests.support.states import assert_same, frozen, make_state, train_step
+from support.states import assert_same, frozen, make_state, train_step
 
 WIDTH = 512
 

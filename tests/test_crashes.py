@@ -18,8 +18,8 @@ import torch
 import flashckpt
 from flashckpt import CheckpointError
 from flashckpt.capture.capturer import Capture
-from tests.support.cluster import die, wait_until
-from tests.support.states import assert_same, stored_steps
+from support.cluster import die, wait_until
+from support.states import assert_same, stored_steps
 
 
 def state_at(step, size=100_000):

@@ -16,8 +16,8 @@ from torch.distributed.fsdp import fully_shard
 import flashckpt
 from flashckpt.capture.cuda import driver
 from flashckpt.capture.cuda.spare import Spare
-from tests.support.cluster import die
-from tests.support.states import assert_same, frozen
+from support.cluster import die
+from support.states import assert_same, frozen
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")
 

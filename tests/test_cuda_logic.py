@@ -18,7 +18,7 @@ from flashckpt.capture.cuda import bounce, driver, tables
 from flashckpt.capture.cuda.watch import Watch, watchable
 from flashckpt.capture.fence import install_fence
 from flashckpt.state.walk import Flat
-from tests.support.states import assert_same, make_state, train_step
+from support.states import assert_same, make_state, train_step
 
 SOURCE = np.random.default_rng(0).integers(1, 256, 4 << 20, dtype=np.uint8)
 spans = st.tuples(

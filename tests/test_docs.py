@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import flashckpt
-from tests.support.servers import running
-from tests.support.states import make_state, train_step
+from support.servers import running
+from support.states import make_state, train_step
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import flashckpt
 from flashckpt.format import schema
 from flashckpt.format.manifest import FORMAT_VERSION
-from tests.support.states import assert_same, frozen, stored_steps
+from support.states import assert_same, frozen, stored_steps
 
 SAMPLES = Path(__file__).parent / "formats"
 VERSIONS = range(1, FORMAT_VERSION + 1)

@@ -12,7 +12,7 @@ import torch
 
 import flashckpt
 from flashckpt import CheckpointError
-from tests.support.states import assert_same, flip_byte, stored_steps
+from support.states import assert_same, flip_byte, stored_steps
 
 
 def state_at(step):

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import flashckpt
 from flashckpt.errors import StateError
-from tests.support.cluster import die, wait_until
-from tests.support.states import assert_same, flip_byte, frozen, make_state, stored_steps, train_step
+from support.cluster import die, wait_until
+from support.states import assert_same, flip_byte, frozen, make_state, stored_steps, train_step
 
 WIDTH = 512
 STATE_BYTES = 3 * 4 * 4 * WIDTH**2

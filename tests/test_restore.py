@@ -9,7 +9,7 @@ from torch import nn
 
 import flashckpt
 from flashckpt import CheckpointError
-from tests.support.states import assert_same, frozen, make_model, make_state, train_step
+from support.states import assert_same, frozen, make_model, make_state, train_step
 
 
 def save(directory, state, step=1):

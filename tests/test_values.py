@@ -21,7 +21,7 @@ from torch import nn
 import flashckpt
 from flashckpt.format import parts
 from flashckpt.state.values import TORCH_DTYPES
-from tests.support.states import assert_same, frozen, make_model
+from support.states import assert_same, frozen, make_model
 
 
 def random_bits(dtype, shape):

@@ -19,7 +19,7 @@ from benchmarks.system import milliseconds, wait_until
 from flashckpt.memory.root import memory_root
 from flashckpt.saver.contact import saver_status
 from flashckpt.saver.notices import POLL_SECONDS
-from tests.support.metadata import metadata_service
+from support.metadata import metadata_service
 
 STATUS = Measure("status", "ms", Target(bound=400))
 LS = Measure("ls", "ms", Target(bound=400))

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import flashckpt
-from tests.support.states import stored_steps
+from support.states import stored_steps
 
 
 def run_until_stopped(directory, number):

@@ -18,7 +18,7 @@ from flashckpt.format.checksums import content_id
 from flashckpt.saver.contact import dial
 from flashckpt.saver.protocol import PROTOCOL_VERSION
 from flashckpt.storage.local import LocalStore
-from tests.support.states import assert_same, frozen, make_state, train_step
+from support.states import assert_same, frozen, make_state, train_step
 
 hostile = st.sampled_from(
     [

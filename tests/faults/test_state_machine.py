@@ -17,8 +17,8 @@ from hypothesis.stateful import (
 )
 
 import flashckpt
+from support.states import assert_same, stored_steps
 from tests.faults.simulation import Simulation
-from tests.support.states import assert_same, stored_steps
 
 NODES = "abc"
 node_names = st.sampled_from(NODES)

@@ -14,8 +14,8 @@ import torch
 import flashckpt
 from flashckpt import CheckpointError
 from flashckpt.storage import local
+from support.states import assert_same, stored_steps
 from tests.faults.simulation import Simulation
-from tests.support.states import assert_same, stored_steps
 
 CALLS = ("open", "write", "preadv", "fsync", "close", "rename", "unlink", "mkdir", "rmdir", "listdir", "stat")
 

@@ -11,7 +11,7 @@ from flashckpt import Checkpointer
 from flashckpt.integrations import torchfile
 from flashckpt.memory.root import memory_root
 from flashckpt.saver.contact import saver_status
-from tests.support.cluster import die
+from support.cluster import die
 
 
 def tickets():

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from support.states import assert_same
 from tests.integrations.support import counted
-from tests.support.states import assert_same
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "adapters"
 STEPS, KILLED_IN = 12, 7

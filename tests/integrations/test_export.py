@@ -16,8 +16,8 @@ from torch import nn
 
 import flashckpt
 from flashckpt.errors import CheckpointError, DamagedError, StateError, UsageError
+from support.states import assert_same, flip_byte, frozen, make_model, make_state, train_step
 from tests.integrations.support import whole
-from tests.support.states import assert_same, flip_byte, frozen, make_model, make_state, train_step
 
 
 def command(*words):

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 
 import flashckpt
 from flashckpt.errors import UsageError
+from support.states import assert_same, frozen, make_state, stored_steps, train_step
 from tests.integrations.support import counted, saver_paused
 from tests.integrations.test_examples import EXAMPLES
-from tests.support.states import assert_same, frozen, make_state, stored_steps, train_step
 
 pytestmark = pytest.mark.usefixtures("frameworks")
 

@@ -27,10 +27,10 @@ from flashckpt.memory.root import memory_root
 from flashckpt.saver import outputs
 from flashckpt.saver.contact import saver_status
 from flashckpt.saver.torchzip import PICKLE, Member, write_archive
+from support.cluster import die, kill_tree, wait_until
+from support.servers import running
+from support.states import assert_same, frozen, make_state, train_step
 from tests.integrations.support import saver_paused, tickets
-from tests.support.cluster import die, kill_tree, wait_until
-from tests.support.servers import running
-from tests.support.states import assert_same, frozen, make_state, train_step
 
 
 @pytest.fixture(autouse=True)

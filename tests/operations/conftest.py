@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from examples.elastic.rendezvous import c10d
-from tests.support.cluster import kill_tree
+from support.cluster import kill_tree
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import sys
 import time
 
 from flashckpt.saver.contact import saver_status
-from tests.support.cluster import wait_until
+from support.cluster import wait_until
 
 FLASHCKPT = (sys.executable, "-m", "flashckpt")
 NEVER = 10**9

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 import flashckpt
+from support.cluster import wait_until
+from support.states import flip_byte
 from tests.operations.support import FLASHCKPT, command, state_at
-from tests.support.cluster import wait_until
-from tests.support.states import flip_byte
 
 
 def test_ls_and_verify_follow_history_and_name_damage(tmp_path):

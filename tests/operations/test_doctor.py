@@ -8,10 +8,10 @@ import pytest
 
 from flashckpt.cli._doctor.compare import compare
 from flashckpt.cli._doctor.report import LINK, NodeReport
+from support.cluster import wait_until
+from support.metadata import metadata_service
+from support.servers import free_port, running
 from tests.operations.support import FLASHCKPT, command
-from tests.support.cluster import wait_until
-from tests.support.metadata import metadata_service
-from tests.support.servers import free_port, running
 
 
 def _found(report, level):

@@ -8,9 +8,9 @@ import time
 import pytest
 
 import flashckpt
+from support.cluster import wait_until
+from support.states import stored_steps
 from tests.operations.support import NEVER, assert_stored, job_of, state_at, wait_for_job
-from tests.support.cluster import wait_until
-from tests.support.states import stored_steps
 
 
 def _train(directory, replicated):

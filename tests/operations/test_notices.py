@@ -8,6 +8,8 @@ from examples.elastic.driver import Driver
 from flashckpt.saver.contact import saver_status
 from flashckpt.saver.notices import NoticeWatcher
 from flashckpt.saver.options import Cloud
+from support.cluster import wait_until
+from support.metadata import VM_NAME, metadata_service
 from tests.operations.support import (
     assert_stored,
     save_and_hang,
@@ -15,8 +17,6 @@ from tests.operations.support import (
     wait_for_hang,
     wait_for_job,
 )
-from tests.support.cluster import wait_until
-from tests.support.metadata import VM_NAME, metadata_service
 
 
 @pytest.mark.parametrize("cloud", Cloud)

@@ -6,6 +6,8 @@ import sys
 import psutil
 import pytest
 
+from support.cluster import wait_until
+from support.metadata import metadata_service
 from tests.operations.support import (
     FLASHCKPT,
     assert_stored,
@@ -14,8 +16,6 @@ from tests.operations.support import (
     train_until_stopped,
     wait_for_job,
 )
-from tests.support.cluster import wait_until
-from tests.support.metadata import metadata_service
 
 RUN = (*FLASHCKPT, "run", "--")
 TRAINER = ("-m", "tests.operations.trainer")

@@ -20,6 +20,9 @@ from flashckpt.memory.launch import LaunchFolder
 from flashckpt.saver import client
 from flashckpt.saver.protocol import Reply, Request, Status, Write
 from flashckpt.saver.wire import Wire
+from support.cluster import die, wait_until
+from support.servers import free_port
+from support.states import stored_steps
 from tests.operations.support import (
     FLASHCKPT,
     NEVER,
@@ -32,9 +35,6 @@ from tests.operations.support import (
     wait_for_hang,
     wait_for_job,
 )
-from tests.support.cluster import die, wait_until
-from tests.support.servers import free_port
-from tests.support.states import stored_steps
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import flashckpt
+from support.cluster import die, wait_until
+from support.states import assert_same, stored_steps
 from tests.sharded.jobs import Job, assert_close, make_model, mesh_of
-from tests.support.cluster import die, wait_until
-from tests.support.states import assert_same, stored_steps
 
 LAYOUTS = ["fsdp", "fsdp by columns", "hsdp", "tp", "fsdp + tp", "zero", "ddp"]
 

@@ -20,13 +20,14 @@ from flashckpt.cluster.topology import Topology
 from flashckpt.errors import DamagedError, SharedMemoryError, UsageError
 from flashckpt.format.schema import Part
 from flashckpt.memory.root import memory_root
-from flashckpt.memory.slots import Slot, SlotPool
+from flashckpt.memory.slots import PooledSlot as Slot
+from flashckpt.memory.slots import SlotPool
 from flashckpt.saver.contact import saver_status
 from flashckpt.saving import replication
 from flashckpt.saving.replication import plan_deliveries
+from support.cluster import die, kill_tree, wait_until
+from support.states import assert_same, stored_steps
 from tests.sharded.jobs import Job, assert_close, mesh_of
-from tests.support.cluster import die, kill_tree, wait_until
-from tests.support.states import assert_same, stored_steps
 
 ROWS = 3001  # 12 MB: several chunks from each rank
 

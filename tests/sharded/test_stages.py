@@ -16,8 +16,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import flashckpt
 from flashckpt.errors import StateError, UsageError
+from support.states import assert_same
 from tests.sharded.jobs import Job, assert_close, make_model, mesh_of, whole
-from tests.support.states import assert_same
 
 LAYERS = 4
 

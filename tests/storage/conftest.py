@@ -2,9 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from support.proxy import Proxy
+from support.servers import running
 from tests.storage.places import BlobPlace, LocalPlace
-from tests.support.proxy import Proxy
-from tests.support.servers import running
 
 
 @pytest.fixture(scope="package")

@@ -6,7 +6,7 @@ import torch
 import flashckpt
 from flashckpt.storage.backends import open_store
 from flashckpt.storage.limits import Limits
-from tests.support.states import stored_steps
+from support.states import stored_steps
 
 
 def state_at(step, elements=1000):

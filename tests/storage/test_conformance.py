@@ -11,8 +11,8 @@ import pytest
 from flashckpt.errors import DamagedError
 from flashckpt.memory.mapping import map_memory
 from flashckpt.storage.blob.store import CHUNK_SIZE
+from support.states import assert_same
 from tests.storage.places import Place, state_at
-from tests.support.states import assert_same
 
 
 def _refuse(code):

@@ -10,9 +10,9 @@ import pytest
 import flashckpt
 from flashckpt.errors import CheckpointError, StorageError, UsageError
 from flashckpt.storage.redaction import redacted
+from support import servers
+from support.cluster import wait_until
 from tests.storage.places import state_at
-from tests.support import servers
-from tests.support.cluster import wait_until
 
 WRONG = base64.b64encode(b"not-the-secret").decode()
 

@@ -10,8 +10,8 @@ import torch
 import flashckpt
 from flashckpt.errors import DamagedError, StorageError
 from flashckpt.storage.local import LocalStore
+from support.states import assert_same
 from tests.storage.places import state_at
-from tests.support.states import assert_same
 
 
 def test_steps_sort_as_numbers_and_a_half_written_one_is_passed_over(place):

@@ -19,12 +19,12 @@ from flashckpt.storage.blob.azure import AzureClient
 from flashckpt.storage.blob.s3 import S3Client
 from flashckpt.storage.blob.store import CHUNK_SIZE, chunk_size
 from flashckpt.storage.limits import Limits
+from support.cluster import die, wait_until
+from support.proxy import Proxy
+from support.servers import running
+from support.states import assert_same
 from tests.storage.places import state_at
 from tests.storage.test_conformance import noise
-from tests.support.cluster import die, wait_until
-from tests.support.proxy import Proxy
-from tests.support.servers import running
-from tests.support.states import assert_same
 
 TWO_CHUNKS = CHUNK_SIZE // 4 + 10_000
 

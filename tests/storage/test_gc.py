@@ -12,8 +12,8 @@ from flashckpt.memory.launch import LaunchFolder
 from flashckpt.memory.root import memory_root
 from flashckpt.saver.client import SaverClient
 from flashckpt.saver.contact import saver_status
+from support.cluster import die, kill_tree
 from tests.storage.places import state_at
-from tests.support.cluster import die, kill_tree
 
 
 @pytest.fixture

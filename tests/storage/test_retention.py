@@ -12,8 +12,8 @@ from flashckpt.format.files import step_folder
 from flashckpt.saving.schedule import Schedule
 from flashckpt.storage.keeper import Keeper
 from flashckpt.storage.retention import Retention
+from support.states import assert_same
 from tests.storage.places import state_at
-from tests.support.states import assert_same
 
 BEST_TWO = {"persist_every": 1000, "keep_best": 2, "best_metric": "loss"}
 

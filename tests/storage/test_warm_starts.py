@@ -5,8 +5,8 @@ import torch
 
 import flashckpt
 from flashckpt.errors import CheckpointError, StateError, UsageError
+from support.states import assert_same, frozen, make_state, stored_steps, train_step
 from tests.storage.places import state_at
-from tests.support.states import assert_same, frozen, make_state, stored_steps, train_step
 
 
 def trained(seed, width=16):

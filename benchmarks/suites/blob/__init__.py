@@ -10,8 +10,8 @@ from benchmarks.sandbox import CannotRun
 from benchmarks.suites.blob import scale, transfers
 from benchmarks.suites.blob.limit import server_limit
 from benchmarks.workloads import state_bytes
-from tests.support.proxy import Proxy
-from tests.support.servers import PROGRAMS, Server, find_program, running
+from support.proxy import Proxy
+from support.servers import PROGRAMS, Server, find_program, running
 
 _SERVERS = {"minio": "s3", "azurite": "az"}
 _LATENCIES = {"": 0.0, "+20ms": 0.02}

@@ -12,7 +12,7 @@ from azure.storage.blob import generate_container_sas
 
 from benchmarks.sandbox import CannotRun
 from benchmarks.system import milliseconds
-from tests.support.servers import AZURE_KEY, BUCKET
+from support.servers import AZURE_KEY, BUCKET
 
 _OBJECT = 32 << 20
 _CONNECTIONS = (4, 16)

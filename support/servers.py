@@ -19,7 +19,7 @@ KEY, SECRET = "testkey", "testsecret"
 AZURE_KEY = base64.b64encode(b"flashckpt-test-key").decode()
 BUCKET = "checkpoints"
 PROGRAMS = {"s3": "minio", "az": "azurite-blob"}
-_TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
+_TOOLS = Path(__file__).parents[1] / ".tools" / "bin"
 
 
 def find_program(name):
