@@ -9,7 +9,7 @@ from flashckpt.capture.devices import HOST
 from flashckpt.capture.layout import Layout, Rows, rows_of
 from flashckpt.capture.sources import Sources
 from flashckpt.format.parts import Box
-from flashckpt.memory.slots import Slot
+from flashckpt.memory.slot import Slot
 
 _LARGEST_BATCHED = 128 << 10
 _BATCH = 1 << 20  # the device needs about this much memory for it

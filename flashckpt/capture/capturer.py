@@ -13,7 +13,7 @@ from flashckpt.capture.layout import Layout, Split
 from flashckpt.capture.sameness import Sameness, sameness_of
 from flashckpt.capture.sources import Sources
 from flashckpt.format.checksums import content_id
-from flashckpt.memory.slots import Pinner, Slot
+from flashckpt.memory.slot import Pinner, Slot
 from flashckpt.state.kinds import Declared, branches_of, leaves_of, replicated_parameters
 from flashckpt.state.modules import ModuleView
 from flashckpt.state.optimizers import state_to_come

@@ -13,7 +13,7 @@ from flashckpt.capture.devices import HOST
 from flashckpt.capture.guard import Guardable, Guards, lazy_clones_work
 from flashckpt.capture.layout import Layout, Rows
 from flashckpt.capture.sources import Sources
-from flashckpt.memory.slots import Slot
+from flashckpt.memory.slot import Slot
 
 _SMALLEST_GUARDED = 128 << 10  # copying less than this is quicker than guarding it
 _SMALLEST_DEFERRED = 2 << 20

@@ -134,7 +134,8 @@ class Pipeline:
             raise WaitTimeoutError(f"the saves are not done yet: {self.why_busy()}")
 
     def _copy(self, save: Save) -> None:
-        capture, topology = save.capture, self._launch.topology
+        capture: Any = save.capture
+        topology = self._launch.topology
         try:
             capture.complete()
             sealed = seal(capture.layout, capture.slot.view, save.values, topology.rank, topology.node)
@@ -149,7 +150,8 @@ class Pipeline:
         save.handle.staged.set_result(None)
 
     def _agree(self, save: Save, copied: Future[None]) -> None:
-        slot, layout = save.capture.slot, save.capture.layout
+        slot: Any = save.capture.slot
+        layout = save.capture.layout
         failure = copied.exception()
         try:
             own = failure if isinstance(failure, Exception) else save.snapshot

@@ -18,7 +18,7 @@ from flashckpt.format.parts import PAGE, chunks, round_up
 from flashckpt.format.schema import Attempt, Holding, Part, Snapshot
 from flashckpt.format.snapshots import read_blob
 from flashckpt.memory.launch import Published
-from flashckpt.memory.slots import Slot, SlotPool
+from flashckpt.memory.slots import PooledSlot, SlotPool
 from flashckpt.saving.launch import Launch
 
 log = logging.getLogger("flashckpt")
@@ -112,7 +112,7 @@ class Replication:
         if self._replicas < replicas and launch.topology.rank == 0:
             log.warning("replicas=%d needs %d nodes; keeping %d", replicas, replicas + 1, self._replicas)
         self._pool = SlotPool(launch.folder, len(launch.topology.local_ranks))
-        self._slots: dict[Attempt, Slot] = {}
+        self._slots: dict[Attempt, PooledSlot] = {}
 
     def spread(self, whole: Snapshot, own: Published, view: memoryview, why_busy: Callable[[], str]) -> None:
         """Return once every rank has published its replicas of `whole`; if any cannot, raise on all.

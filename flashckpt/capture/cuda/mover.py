@@ -21,7 +21,7 @@ from flashckpt.capture.host import MOST_THREADS, copy_table
 from flashckpt.capture.layout import Layout, rows_of
 from flashckpt.capture.sources import Sources
 from flashckpt.errors import UsageError
-from flashckpt.memory.slots import Slot
+from flashckpt.memory.slot import Slot
 from flashckpt.state.walk import Flat
 
 _SMALLEST_WATCHED = 1 << 20

@@ -1,0 +1,85 @@
+"""A slot: one file in shared memory, mapped, reserved in the background and registered with a device."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+
+from flashckpt._native import Reservation
+from flashckpt.cgroup import cores_per_rank
+from flashckpt.memory.locks import FileLock
+from flashckpt.memory.mapping import address_of, map_memory
+from flashckpt.memory.space import out_of_space
+from flashckpt.threads import in_background
+
+_MOST_RESERVING_THREADS = 8
+
+Pinner = Callable[[int, int], Callable[[], None] | None]
+"""Registers (address, size) with a device. Returns what undoes that, or None if it is refused."""
+
+
+class Slot:
+    """Touching it before `ready` is done could end in SIGBUS."""
+
+    def __init__(
+        self, path: Path, size: int, local_ranks: int, pinner: Pinner | None, after: list[Future[None]]
+    ) -> None:
+        """A file that exists keeps its pages. The rest is reserved once `after`, needed sooner, are done."""
+        self.path = path
+        self.size = size
+        self._unpin: Callable[[], None] | None = None
+        self._pin_was_tried = pinner is not None
+        self.file = FileLock(path, create=True)
+        os.ftruncate(self.file.fd, size)
+        self.view = map_memory(size, self.file.fd)
+        self.address = address_of(self.view)
+        self._reservation = Reservation(self.file.fd, self.address, size)
+        # Half of the cores are left to training, until that has to wait for the slot.
+        self._threads = max(1, min(_MOST_RESERVING_THREADS, cores_per_rank(local_ranks) // 2))
+        self.ready = in_background("reserve", lambda: self._reserve(local_ranks, pinner, after))
+
+    def _reserve(self, local_ranks: int, pinner: Pinner | None, after: list[Future[None]]) -> None:
+        wait(after)
+        if self._reservation.run(self._threads):
+            os.ftruncate(self.file.fd, 0)
+            raise out_of_space(self.path.parent, self.size, local_ranks)
+        if pinner:
+            self._unpin = pinner(self.address, self.size)
+
+    def hurry(self) -> bool:
+        """Help to reserve the slot, and wait for that. Returns whether it is ready."""
+        if not self.ready.done():
+            self._reservation.run(self._threads)
+        return not self.ready.exception()
+
+    def require(self) -> None:
+        """As `hurry`, but a slot that cannot be had is an error."""
+        self.hurry()
+        self.ready.result()
+
+    def cancel(self) -> None:
+        """Reserve no more of a slot that is about to be closed."""
+        self._reservation.cancel()
+
+    def pin(self, pinner: Pinner) -> bool:
+        """Wait until the slot is ready. Returns whether a device can write to it."""
+        self.require()
+        if not self._pin_was_tried:  # it was reserved before the state moved to a device
+            self._pin_was_tried = True
+            self._unpin = pinner(self.address, self.size)
+        return self._unpin is not None
+
+    def unreserved(self) -> int:
+        return max(0, self.size - os.fstat(self.file.fd).st_blocks * 512)
+
+    def is_usable(self) -> bool:
+        return not (self.file.is_deleted() or (self.ready.done() and self.ready.exception()))
+
+    def close(self) -> None:
+        """The file stays."""
+        self.cancel()
+        wait([self.ready])
+        if self._unpin:
+            self._unpin()
+        self.file.close()
+        del self.view
