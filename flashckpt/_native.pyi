@@ -15,5 +15,7 @@ class Reservation:
         """Of a mapped file, which must stay open and mapped until a `run` has returned."""
     def run(self, threads: int, /) -> int:
         """Allocate and pre-fault it, in huge pages if possible. Returns an errno, or 0. Callers share it."""
+    def wait_for(self, size: int, /) -> int:
+        """Return as `run` does, once a `run` on another thread has dealt with the first `size` bytes."""
     def cancel(self) -> None:
         """Make every `run` fail soon."""

@@ -120,19 +120,35 @@ class Copy {
 // Backs a mapped file with memory, and maps its pages.
 class Reservation {
  public:
-  Reservation(int fd, uintptr_t address, size_t size) : fd_(fd), address_(address), size_(size) {}
+  Reservation(int fd, uintptr_t address, size_t size)
+      : fd_(fd), address_(address), size_(size), is_done_((size + kHugePage - 1) / kHugePage) {}
 
   // Returns an errno, or 0.
   int run(size_t threads) {
-    work_.run((size_ + kHugePage - 1) / kHugePage, threads, kPagesPerThread, [this](size_t page) {
+    work_.run(is_done_.size(), threads, kPagesPerThread, [this](size_t page) {
       if (!failure_) reserve(page * kHugePage);
+      mark_done(page);
     });
+    return failure_;
+  }
+
+  // Returns as `run` does, once some caller of `run` has dealt with the first `size` bytes.
+  int wait_for(size_t size) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    progressed_.wait(lock, [&] { return leading_done_ * kHugePage >= std::min(size, size_); });
     return failure_;
   }
 
   void cancel() { failure_ = ECANCELED; }
 
  private:
+  void mark_done(size_t page) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    is_done_[page] = true;
+    while (leading_done_ < is_done_.size() && is_done_[leading_done_]) ++leading_done_;
+    progressed_.notify_all();
+  }
+
   int allocate(size_t offset, size_t size) {
     int error;
     while ((error = posix_fallocate(fd_, offset, size)) == EINTR) {
@@ -156,6 +172,10 @@ class Reservation {
   const uintptr_t address_;
   const size_t size_;
   std::atomic<int> failure_{0};
+  std::vector<bool> is_done_;
+  size_t leading_done_ = 0;
+  std::mutex mutex_;
+  std::condition_variable progressed_;
   SharedWork work_;
 };
 
@@ -171,5 +191,6 @@ NB_MODULE(_native, module) {
   nb::class_<Reservation>(module, "Reservation")
       .def(nb::init<int, uintptr_t, size_t>())
       .def("run", &Reservation::run, WithoutGil())
+      .def("wait_for", &Reservation::wait_for, WithoutGil())
       .def("cancel", &Reservation::cancel);
 }
