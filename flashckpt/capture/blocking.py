@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 from flashckpt._native import Copy
-from flashckpt.capture.devices import HOST
 from flashckpt.capture.layout import Layout, Rows, rows_of
 from flashckpt.capture.sources import Sources
 from flashckpt.format.parts import Box
@@ -15,8 +14,10 @@ _LARGEST_BATCHED = 128 << 10
 _BATCH = 1 << 20  # the device needs about this much memory for it
 
 
-def copy_the_rest(tensors: list[Tensor], sources: Sources, layout: Layout, slot: Slot) -> None:
-    taken = {HOST, *(device.index for device in sources.cuda_devices)}
+def copy_the_rest(
+    tensors: list[Tensor], sources: Sources, layout: Layout, slot: Slot, taken: set[int]
+) -> None:
+    """`taken` are the devices that have a mover."""
     for box, first_row, at in layout.irregular:
         if sources.devices[box.tensor] not in taken:
             slot.require()

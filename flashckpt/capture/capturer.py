@@ -1,10 +1,13 @@
 """From a state to a slot: what happens inside `save`, and what is left for later."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from flashckpt.capture.blocking import copy_the_rest
+from flashckpt.capture.cuda.graphs import track_graph_captures
 from flashckpt.capture.cuda.mover import CudaMover, CudaSources
+from flashckpt.capture.cuda.opening import cuda_device, is_blocking, pin_slot, start_opening
 from flashckpt.capture.devices import HOST, Mover
 from flashckpt.capture.fence import fence, fence_later, install_fence, known_optimizers
 from flashckpt.capture.guard import Guardable
@@ -88,6 +91,7 @@ class Capturer:
         self._cuda: list[CudaSources] = []
         if deferred:
             install_fence()
+            track_graph_captures()
 
     def _walk(self, state: Mapping[Any, Any]) -> Flat:
         fence()  # taking a guarded tensor's address would copy it
@@ -97,8 +101,10 @@ class Capturer:
 
     def _describe(self, flat: Flat) -> Sources:
         sources = Sources(flat)
-        if sources.cuda_devices:
-            self.pinner = sources.cuda_devices[0].pin
+        if sources.cuda_indices and not is_blocking():
+            for index in sources.cuda_indices:
+                start_opening(index)
+            self.pinner = partial(pin_slot, sources.cuda_indices[0])
         return sources
 
     def forecast(self, state: Mapping[Any, Any]) -> Forecast:
@@ -138,7 +144,8 @@ class Capturer:
         sources.check(flat)
         moves = self._guardable.moves if layout and self._guardable else None
         layout = layout or Layout(branches_of(flat), leaves_of(flat, self._declared), sources, self.split)
-        self._cuda = [CudaSources(device, sources, layout) for device in sources.cuda_devices]
+        devices = filter(None, map(cuda_device, sources.cuda_indices))
+        self._cuda = [CudaSources(device, sources, layout) for device in devices]
         self._last = (structure, sources, layout)
         self._guardable = Guardable(flat, sources) if self._deferred and HOST in layout.rows else None
         if self._guardable and moves:
@@ -150,12 +157,13 @@ class Capturer:
         flat, sources, layout = plan
         if self._guardable and self._guardable.optimizers_known != len(known_optimizers):
             self._guardable = Guardable(flat, sources)
-        copy_the_rest(flat.tensors, sources, layout, slot)
+        taken = {HOST, *(on_device.device.index for on_device in self._cuda)}
+        copy_the_rest(flat.tensors, sources, layout, slot, taken)
         movers: list[Mover] = []
         if HOST in layout.rows:
             movers.append(HostMover(flat.tensors, sources, layout, slot, self._guardable, self._cores))
             fence_later(movers[-1])
-        for share in self._cuda:
-            movers.append(CudaMover(flat, share, slot, self._cores, deferred=self._deferred))
+        for on_device in self._cuda:
+            movers.append(CudaMover(flat, on_device, slot, self._cores, deferred=self._deferred))
             fence_later(movers[-1])
         return Capture(layout, slot, movers)

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flashckpt.capture.cuda.driver import Device, cuda_device
 from flashckpt.state.containers import Unstorable
 from flashckpt.state.values import DTYPE_NAMES
 from flashckpt.state.walk import Flat, refusal
@@ -52,11 +51,9 @@ class Sources:
         odd.update(compress(positions, map(Tensor.is_neg, tensors)))
         if any(dtype.is_complex for dtype in set(self.dtypes)):
             odd.update(compress(positions, map(Tensor.is_conj, tensors)))
-        self.cuda_devices: list[Device] = []
-        """Those that have a mover."""
-        for index in sorted(set(self.devices)):
-            if tensors[self.devices.index(index)].is_cuda and (cuda := cuda_device(index)):
-                self.cuda_devices.append(cuda)
+        self.cuda_indices = [
+            index for index in sorted(set(self.devices)) if tensors[self.devices.index(index)].is_cuda
+        ]
         self.irregular = {
             i: (tensors[i].stride(), tensors[i].is_conj(), tensors[i].is_neg()) for i in sorted(odd)
         }

@@ -42,7 +42,7 @@ def doctor(
     timeout: Annotated[int, typer.Option(min=1, max=86400, metavar="SECONDS", help="For each check.")] = 60,
     as_json: AsJson = False,
 ) -> None:
-    """Check shared memory, storage and the launcher's settings, and say how to fix each fault.
+    """Check shared memory, GPUs, storage and the launcher's settings, and say how to fix each fault.
 
     As `torchrun OPTIONS -m flashckpt doctor DIR`, it checks every node and the links between them, and
     names stragglers. The exit status is 1 if there is a fault.

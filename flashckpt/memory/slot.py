@@ -1,8 +1,9 @@
-"""A slot: one file in shared memory, mapped, reserved in the background and registered with a device."""
+"""A slot: one file in shared memory, mapped, reserved in the background and pinned for a GPU."""
 
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from pathlib import Path
 
 from flashckpt._native import Reservation
@@ -12,10 +13,12 @@ from flashckpt.memory.mapping import address_of, map_memory
 from flashckpt.memory.space import out_of_space
 from flashckpt.threads import in_background
 
-_MOST_RESERVING_THREADS = 8
+PIN_CHUNK = 512 << 20
+"""A slot is pinned in pieces of this size. The CUDA driver refuses a transfer that spans two."""
+_MOST_RESERVING_THREADS = 16
 
 Pinner = Callable[[int, int], Callable[[], None] | None]
-"""Registers (address, size) with a device. Returns what undoes that, or None if it is refused."""
+"""Pins (address, size). Returns what undoes that, or None if it is refused."""
 
 
 class Slot:
@@ -34,17 +37,32 @@ class Slot:
         self.view = map_memory(size, self.file.fd)
         self.address = address_of(self.view)
         self._reservation = Reservation(self.file.fd, self.address, size)
-        # Half of the cores are left to training, until that has to wait for the slot.
-        self._threads = max(1, min(_MOST_RESERVING_THREADS, cores_per_rank(local_ranks) // 2))
+        # Training keeps half of the cores, or a quarter if it is on a GPU, until it has to wait for the slot.
+        quarters = 3 if pinner else 2
+        self._threads = max(1, min(_MOST_RESERVING_THREADS, cores_per_rank(local_ranks) * quarters // 4))
         self.ready = in_background("reserve", lambda: self._reserve(local_ranks, pinner, after))
 
     def _reserve(self, local_ranks: int, pinner: Pinner | None, after: list[Future[None]]) -> None:
         wait(after)
-        if self._reservation.run(self._threads):
+        pinning = in_background("pin", lambda: self._pin_as_reserved(pinner)) if pinner else None
+        error = self._reservation.run(self._threads)
+        if pinning:
+            pinning.result()
+        if error:
             os.ftruncate(self.file.fd, 0)
             raise out_of_space(self.path.parent, self.size, local_ranks)
-        if pinner:
-            self._unpin = pinner(self.address, self.size)
+
+    def _pin_as_reserved(self, pinner: Pinner) -> None:
+        """Pin all or nothing. Each piece is pinned while the next is being reserved."""
+        with ExitStack() as pins:
+            for start in range(0, self.size, PIN_CHUNK):
+                length = min(PIN_CHUNK, self.size - start)
+                if self._reservation.wait_for(start + length) or not (
+                    unpin := pinner(self.address + start, length)
+                ):
+                    return
+                pins.callback(unpin)
+            self._unpin = pins.pop_all().close
 
     def hurry(self) -> bool:
         """Help to reserve the slot, and wait for that. Returns whether it is ready."""
@@ -66,7 +84,7 @@ class Slot:
         self.require()
         if not self._pin_was_tried:  # it was reserved before the state moved to a device
             self._pin_was_tried = True
-            self._unpin = pinner(self.address, self.size)
+            self._pin_as_reserved(pinner)
         return self._unpin is not None
 
     def unreserved(self) -> int:

@@ -3,25 +3,33 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flashckpt.capture.cuda.tables import Table, clip
 from flashckpt.errors import DamagedError
 from flashckpt.format.schema import Part
 from flashckpt.memory.mapping import address_of
 from flashckpt.storage.reading import Ranges
 from flashckpt.threads import each
 
-Carrier = Callable[[NDArray[np.int64], int], None]
-"""Runs a table of copies from host memory to one device's, on some number of threads."""
+
+class Copier(Protocol):
+    """Runs tables of copies from host memory to one device's."""
+
+    def copy(self, table: Table, threads: int) -> None:
+        """On return the sources may be reused."""
+
+    def copy_snapshot(self, parts: list[tuple[memoryview, Table]], threads: int) -> None:
+        """The parts, which the tables read, stay as they are until the restore ends."""
 
 
-class Detour:
+class Conversion:
     """Stored rows that torch must slice, cast or move. Those that arrive in pieces get a buffer."""
 
     def __init__(
@@ -60,20 +68,24 @@ class Needs:
 
     def __init__(self, part: Part) -> None:
         self.part = part
-        self.direct: dict[Carrier, list[int]] = defaultdict(list)
+        self.direct: dict[Copier, list[int]] = defaultdict(list)
         """For each device: triples of an offset in the part, an address and a size."""
-        self.detours: list[Detour] = []
+        self.conversions: list[Conversion] = []
 
     @cached_property
-    def _tables(self) -> dict[Carrier, NDArray[np.int64]]:
-        return {carry: np.array(rows, dtype=np.int64).reshape(-1, 3) for carry, rows in self.direct.items()}
+    def _tables(self) -> dict[Copier, Table]:
+        return {copier: np.array(rows, dtype=np.int64).reshape(-1, 3) for copier, rows in self.direct.items()}
+
+    @cached_property
+    def _conversion_spans(self) -> NDArray[np.int64]:
+        spans = [(conversion.start, conversion.start + conversion.size) for conversion in self.conversions]
+        return np.array(spans, dtype=np.int64).reshape(-1, 2)
 
     @cached_property
     def _spans(self) -> NDArray[np.int64]:
-        """The start and end of each direct copy, then of each detour."""
-        detours = np.array([(detour.start, detour.size) for detour in self.detours], dtype=np.int64)
-        direct = [table[:, ::2] for table in self._tables.values()]
-        return np.concatenate([*direct, detours.reshape(-1, 2)]).cumsum(axis=1)
+        """The start and end of everything wanted."""
+        direct = [table[:, ::2].cumsum(axis=1) for table in self._tables.values()]
+        return np.concatenate([*direct, self._conversion_spans])
 
     def check(self) -> None:
         if self._spans[:, 1].max() > self.part.size:
@@ -91,13 +103,20 @@ class Needs:
             merged[0][0] = 0  # for so little more, the header is checked too
         return tuple((first * block, min(self.part.size, (last + 1) * block)) for first, last in merged)
 
-    def deliver(self, start: int, data: memoryview, threads: int = 1) -> None:
+    def deliver(self, start: int, data: memoryview) -> None:
         """Hand on the part's bytes from `start`. Any thread may, but each byte only once."""
-        low, high = np.maximum(self._spans[:, 0], start), np.minimum(self._spans[:, 1], start + len(data))
-        sizes, count = np.maximum(0, high - low), 0
-        for carry, table in self._tables.items():
-            own = slice(count, count := count + len(table))
-            sources = low[own] + (address_of(data) - start)
-            carry(np.stack([sources, table[:, 1] + (low[own] - table[:, 0]), sizes[own]], axis=1), threads)
-        reached = [self.detours[number] for number in np.flatnonzero(sizes[count:])]
-        each(lambda detour: detour.deliver(start, data), reached, max(1, threads // torch.get_num_threads()))
+        for copier, table in self.tables_from(start, data).items():
+            copier.copy(table, 1)
+        self.convert(start, data, 1)
+
+    def tables_from(self, start: int, data: memoryview) -> dict[Copier, Table]:
+        """The direct copies out of `data`, which is the part's bytes from `start`."""
+        shift = np.array([address_of(data) - start, 0, 0])
+        return {
+            copier: clip(table, start, start + len(data)) + shift for copier, table in self._tables.items()
+        }
+
+    def convert(self, start: int, data: memoryview, threads: int) -> None:
+        lows, highs = self._conversion_spans.T
+        reached = [self.conversions[i] for i in np.flatnonzero((lows < start + len(data)) & (highs > start))]
+        each(lambda one: one.deliver(start, data), reached, max(1, threads // torch.get_num_threads()))

@@ -5,23 +5,32 @@ from collections import defaultdict
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from flashckpt._native import Copy
-from flashckpt.capture.cuda.bounce import Bounce
-from flashckpt.capture.cuda.driver import cuda_device
+from flashckpt.capture.cuda.opening import cuda_device
+from flashckpt.capture.cuda.tables import Table
+from flashckpt.capture.cuda.upload import Uploader
 from flashckpt.errors import DamagedError
 from flashckpt.format.schema import Part, Piece
-from flashckpt.restore.needs import Carrier, Detour, Needs
+from flashckpt.restore.needs import Conversion, Copier, Needs
 from flashckpt.restore.view import Stored
 from flashckpt.state.values import TORCH_DTYPES
 
-_LARGEST_DETOUR = 16 << 20
+_LARGEST_CONVERSION = 16 << 20
 
 
-def _copy_on_host(table: NDArray[np.int64], threads: int) -> None:
-    Copy(table).run(threads)
+class _HostCopier:
+    def copy(self, table: Table, threads: int) -> None:
+        Copy(table).run(threads)
+
+    def copy_snapshot(self, parts: list[tuple[memoryview, Table]], threads: int) -> None:
+        self.copy(np.concatenate([table for _, table in parts]), threads)
+
+
+_HOST = _HostCopier()
+_Direct = tuple[Copier, int]
+"""What copies to a tensor, and the address at which it takes the tensor's bytes in row-major order."""
 
 
 class Targets:
@@ -31,7 +40,7 @@ class Targets:
         self.tensors: list[Tensor] = []
         self.size = 0
         self._taken: dict[int, list[Tensor]] = defaultdict(list)
-        self._carriers: dict[int, Carrier | None] = {}
+        self._uploaders: dict[int, Uploader | None] = {}
         """For each CUDA device that is filled."""
 
     def add(self, stored: list[Stored], tensor: Tensor, offset: tuple[int, ...] | None = None) -> None:
@@ -43,15 +52,13 @@ class Targets:
         self.size += size
         first = stored[0]
         dtype, pieces = TORCH_DTYPES[first.entry.dtype], first.entry.pieces
-        carry = _copy_on_host if tensor.is_cpu else self._carrier_to(tensor)
-        if tensor.dtype != dtype or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-            carry = None
-        if carry and offset is None and len(pieces) == 1 and pieces[0].shape == tensor.shape:
-            self._needs(first.parts[pieces[0].part]).direct[carry] += (pieces[0].start, address, size)
+        direct = self._direct_way_to(tensor, address, dtype)
+        if direct and offset is None and len(pieces) == 1 and pieces[0].shape == tensor.shape:
+            self._needs(first.parts[pieces[0].part]).direct[direct[0]] += (pieces[0].start, direct[1], size)
             return
         offset = offset or (0,) * tensor.dim()
         covered = sum(
-            self._add_piece(needs, piece, dtype, tensor, offset, carry)
+            self._add_piece(needs, piece, dtype, tensor, offset, direct)
             for needs, piece in self._pieces(stored, tensor, offset)
         )
         if covered != tensor.numel():
@@ -61,16 +68,24 @@ class Targets:
         """A short cut past `add`, for an untied CPU tensor whose bytes are those at `start`."""
         self.tensors.append(tensor)
         self.size += size
-        self._needs(part).direct[_copy_on_host] += (start, address, size)
+        self._needs(part).direct[_HOST] += (start, address, size)
 
-    def _carrier_to(self, tensor: Tensor) -> Carrier | None:
-        if not tensor.is_cuda:
+    def _direct_way_to(self, tensor: Tensor, address: int, stored_dtype: torch.dtype) -> _Direct | None:
+        """None if torch must convert the stored bytes."""
+        uploader = self._uploader(tensor.get_device()) if tensor.is_cuda else None
+        if tensor.dtype != stored_dtype or tensor.is_conj() or tensor.is_neg():
             return None
-        if (index := tensor.get_device()) not in self._carriers:
+        if tensor.is_contiguous():
+            copier: Copier | None = _HOST if tensor.is_cpu else uploader
+            return (copier, address) if copier else None
+        return (uploader, logical) if uploader and (logical := uploader.address_of_permuted(tensor)) else None
+
+    def _uploader(self, index: int) -> Uploader | None:
+        if index not in self._uploaders:
             torch.cuda.synchronize(index)  # other threads and streams do the filling
             device = cuda_device(index)
-            self._carriers[index] = Bounce(device).upload if device else None
-        return self._carriers[index]
+            self._uploaders[index] = Uploader(device) if device else None
+        return self._uploaders[index]
 
     def _is_taken(self, address: int, tensor: Tensor) -> bool:
         """Tied tensors are filled once."""
@@ -109,25 +124,25 @@ class Targets:
         dtype: torch.dtype,
         tensor: Tensor,
         offset: tuple[int, ...],
-        carry: Carrier | None,
+        direct: _Direct | None,
     ) -> int:
         """Returns how many of the tensor's elements the piece gives."""
         if not piece.shape:
-            needs.detours.append(Detour(piece.start, dtype, (), (), tensor.detach()))
+            needs.conversions.append(Conversion(piece.start, dtype, (), (), tensor.detach()))
             return 1
         (top, bottom), *columns = _overlap(piece, offset, tensor.shape)
         row_size = math.prod(piece.shape[1:]) * dtype.itemsize
         row_zero = piece.start - piece.offset[0] * row_size
-        if carry and piece.shape[1:] == tensor.shape[1:] and piece.offset[1:] == offset[1:]:
-            address = tensor.data_ptr() + (top - offset[0]) * row_size
-            needs.direct[carry] += (row_zero + top * row_size, address, (bottom - top) * row_size)
+        if direct and piece.shape[1:] == tensor.shape[1:] and piece.offset[1:] == offset[1:]:
+            address = direct[1] + (top - offset[0]) * row_size
+            needs.direct[direct[0]] += (row_zero + top * row_size, address, (bottom - top) * row_size)
         else:
             cut = (slice(None), *_slices(columns, piece.offset[1:]))
-            for first in range(top, bottom, step := max(1, _LARGEST_DETOUR // row_size)):
+            for first in range(top, bottom, step := max(1, _LARGEST_CONVERSION // row_size)):
                 last = min(bottom, first + step)
                 target = tensor.detach()[_slices([(first, last), *columns], offset)]
                 shape = (last - first, *piece.shape[1:])
-                needs.detours.append(Detour(row_zero + first * row_size, dtype, shape, cut, target))
+                needs.conversions.append(Conversion(row_zero + first * row_size, dtype, shape, cut, target))
         return (bottom - top) * math.prod(high - low for low, high in columns)
 
     def check(self) -> None:
@@ -136,8 +151,22 @@ class Targets:
 
     def finish(self) -> None:
         """Return when all that was delivered is in its tensor."""
-        for index in self._carriers:
+        for index, uploader in self._uploaders.items():
             torch.cuda.synchronize(index)
+            if uploader:
+                uploader.close()
+
+    def deliver_snapshot(self, memory: dict[str, memoryview], threads: int) -> None:
+        """Deliver the wanted parts that are in `memory`. They must stay as they are until `finish`."""
+        wanted = [(needs, memory[part]) for part, needs in self.parts.items() if part in memory]
+        copies: dict[Copier, list[tuple[memoryview, Table]]] = defaultdict(list)
+        for needs, data in wanted:
+            for copier, table in needs.tables_from(0, data).items():
+                copies[copier].append((data, table))
+        for copier, parts in copies.items():
+            copier.copy_snapshot(parts, threads)
+        for needs, data in wanted:
+            needs.convert(0, data, threads)
 
     def deliver_inline(self) -> None:
         for needs, data in self.inline:

@@ -81,8 +81,7 @@ class Fetch:
         parts = self._targets.parts
         try:
             self._targets.deliver_inline()
-            for part_id in parts.keys() & self._memory.keys():
-                parts[part_id].deliver(0, self._memory[part_id], threads)
+            self._targets.deliver_snapshot(self._memory, threads)
             reads = [
                 _read(one, *window) for one in transfers for window in windows(one.ranges, self._window(one))
             ]

@@ -1,19 +1,22 @@
 """Copies between a device and host memory that is not pinned, through a few buffers that are."""
 
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from queue import SimpleQueue
 
 import numpy as np
 import torch
 
 from flashckpt._native import Copy
 from flashckpt.capture.cuda.driver import Device
+from flashckpt.capture.cuda.permutations import Permutations
 from flashckpt.capture.cuda.tables import ALIGNMENT, PIECE, Table, cut, packed
+from flashckpt.threads import each
 
-_BUFFER = 32 << 20
-_MOST_BUFFERS = 3
+_BUFFER = 8 << 20
+_MOST_IN_FLIGHT = 4  # beyond the one that each thread is filling
+_WINDOWS_PER_THREAD = 4  # with less to do, a thread does not earn back the time to pin its buffer
 _ROW = 24
 _WINDOW = _BUFFER - 2 * PIECE  # a window's last piece may overhang
 
@@ -26,9 +29,9 @@ class _Buffer:
         self.address = self._memory.data_ptr()
         self.idle = torch.cuda.Event()
 
-    def launch(self, device: Device, table: Table) -> None:
+    def launch(self, device: Device, table: Table, permutations: Permutations) -> None:
         self._memory.numpy()[-table.size :] = table.reshape(-1)
-        device.copy_rows(self.address + _BUFFER - table.nbytes, len(table))
+        device.copy_rows(self.address + _BUFFER - table.nbytes, len(table), (0, 0), permutations.address())
         self.idle.record(device.stream)
 
 
@@ -45,43 +48,51 @@ def windows(table: Table, device_column: int) -> Iterator[tuple[Table, Table]]:
 class Bounce:
     """Any number of threads may use it at once. Keep it until the device has finished."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, permutations: Permutations) -> None:
         self._device = device
-        self._buffers: SimpleQueue[_Buffer] = SimpleQueue()
-        self._unmade = threading.Semaphore(_MOST_BUFFERS)
-
-    @contextmanager
-    def _buffer(self) -> Iterator[_Buffer]:
-        with self._device.entered():
-            if not self._unmade.acquire(blocking=False):
-                buffer = self._buffers.get()
-            else:
-                try:
-                    buffer = _Buffer()
-                except BaseException:
-                    self._unmade.release()
-                    raise
-            try:
-                buffer.idle.synchronize()
-                yield buffer
-            finally:
-                self._buffers.put(buffer)
+        self._permutations = permutations
+        self._launched: deque[_Buffer] = deque()
+        self._lock = threading.Lock()
 
     def upload(self, table: Table, threads: int) -> None:
         """On return the sources may be reused. The device's private stream does the rest."""
-        for pieces, offsets in windows(table, 1):
-            with self._buffer() as buffer:
-                inward, onward = _legs(pieces, offsets + buffer.address)
-                Copy(inward).run(threads)
-                buffer.launch(self._device, onward)
+
+        def move(buffer: _Buffer, inward: Table, onward: Table) -> None:
+            Copy(inward).run(1)
+            buffer.launch(self._device, onward, self._permutations)
+
+        self._each_window(move, list(windows(table, 1)), threads)
 
     def download(self, table: Table, threads: int) -> None:
-        for pieces, offsets in windows(table, 0):
-            with self._buffer() as buffer:
-                inward, onward = _legs(pieces, offsets + buffer.address)
-                buffer.launch(self._device, inward)
-                buffer.idle.synchronize()
-                Copy(onward).run(threads)
+        def move(buffer: _Buffer, inward: Table, onward: Table) -> None:
+            buffer.launch(self._device, inward, self._permutations)
+            buffer.idle.synchronize()
+            Copy(onward).run(1)
+
+        self._each_window(move, list(windows(table, 0)), threads)
+
+    def _each_window(
+        self, move: Callable[[_Buffer, Table, Table], None], work: list[tuple[Table, Table]], threads: int
+    ) -> None:
+        def run(window: tuple[Table, Table]) -> None:
+            pieces, offsets = window
+            with self._device.entered(), self._buffer() as buffer:
+                move(buffer, *_legs(pieces, offsets + buffer.address))
+
+        each(run, work, min(threads, len(work) // _WINDOWS_PER_THREAD))
+
+    @contextmanager
+    def _buffer(self) -> Iterator[_Buffer]:
+        with self._lock:
+            count = len(self._launched)
+            reuses = count >= _MOST_IN_FLIGHT or (count and self._launched[0].idle.query())
+            oldest = self._launched.popleft() if reuses else None
+        buffer = oldest or _Buffer()
+        try:
+            buffer.idle.synchronize()
+            yield buffer
+        finally:
+            self._launched.append(buffer)
 
 
 def _legs(table: Table, stops: Table) -> tuple[Table, Table]:

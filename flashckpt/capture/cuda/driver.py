@@ -1,30 +1,27 @@
-"""What torch does not offer of the CUDA driver: a private stream, pinning, and one small kernel."""
+"""What torch does not offer of the CUDA driver: a private stream, pinning, and our kernels."""
 
 import ctypes
-import logging
-import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
-from functools import cache, cached_property
+from enum import Enum
+from functools import cached_property, partial
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from flashckpt.errors import CheckpointError, UsageError
+from flashckpt.capture.cuda.graphs import no_new_graph_captures
+from flashckpt.errors import CheckpointError
 
-log = logging.getLogger("flashckpt")
-
-PIN_CHUNK = 512 << 20
-"""Memory is pinned in pieces of this size. The driver refuses a transfer that spans two."""
 _NON_BLOCKING = 1
 _URGENT = -100  # the driver clamps it to the highest priority
 _PORTABLE_AND_MAPPED = 3
+_READ_ONLY = 8
 _RELAXED_CAPTURE = 2
-_THREADS_A_BLOCK = 1024
-_STREAMS_A_POOL = 32
+_THREADS_PER_BLOCK = 1024
+_STREAMS_PER_POOL = 32
 
 _HANDLE = POINTER(c_void_p)
 _SIGNATURES: dict[str, list[Any]] = {
@@ -39,6 +36,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuMemHostRegister_v2": [c_void_p, c_uint64, c_uint],
     "cuMemHostUnregister": [c_void_p],
     "cuMemcpyDtoHAsync_v2": [c_void_p, c_uint64, c_uint64, c_void_p],
+    "cuMemcpyHtoDAsync_v2": [c_uint64, c_void_p, c_uint64, c_void_p],
     "cuModuleGetFunction": [_HANDLE, c_void_p, c_char_p],
     "cuModuleLoadData": [_HANDLE, c_char_p],
     "cuStreamCreateWithPriority": [_HANDLE, c_uint, c_int],
@@ -51,70 +49,97 @@ class DriverError(CheckpointError):
     pass
 
 
-@cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+class Kernels(NamedTuple):
+    """A PTX file in this package. The driver compiles it."""
+
+    file: str
+    pause: bytes
+    can_permute: bool
 
 
-@cache
-def _function(name: str) -> Any:
-    function = getattr(_library(), name)
-    function.argtypes = _SIGNATURES[name]
-    return function
+HAND_WRITTEN = Kernels("copy_rows.ptx", b"pause", can_permute=False)
+GENERATED = Kernels("kernels.ptx", b"pause_stream", can_permute=True)
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if status := _function(name)(*arguments):
-        text = c_char_p()
-        _function("cuGetErrorName")(status, byref(text))
-        raise DriverError(f"{name} failed with {text.value.decode() if text.value else status}")
+class Way(Enum):
+    """The ways of copying that are faster than torch's. All rest on the first."""
+
+    BOUNCE = "copying through pinned buffers"
+    PINNED_SLOT = "saving straight to shared memory"
+    STAGING = "staging in spare GPU memory"
+    PINNED_SNAPSHOT = "restoring straight from shared memory"
+    PERMUTING = "copying permuted tensors in one launch"
 
 
-def _made_by(name: str, *arguments: Any) -> int:
-    handle = c_void_p()
-    _call(name, byref(handle), *arguments)
-    return handle.value or 0
+class _Driver:
+    def __init__(self) -> None:
+        library = ctypes.CDLL("libcuda.so.1")
+        self.functions = {name: getattr(library, name) for name in _SIGNATURES if hasattr(library, name)}
+        for name, function in self.functions.items():
+            function.argtypes = _SIGNATURES[name]
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := self.functions[name](*arguments):
+            self.functions["cuGetErrorName"](status, byref(text := c_char_p()))
+            raise DriverError(f"{name} failed with {text.value.decode() if text.value else status}")
+
+    def handle_from(self, name: str, *arguments: Any) -> int:
+        self.call(name, byref(handle := c_void_p()), *arguments)
+        return handle.value or 0
 
 
 class Device:
-    """Its methods are for use inside `entered`, but for `pin`."""
+    """Its methods are for use inside `entered`, except `pin`."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, kernels: Kernels) -> None:
         self.index = index
+        self.kernels = kernels
+        self.ways: set[Way] = set()
+        """Those that have passed the self-test."""
         self.lock = threading.Lock()
         """Held while one save fills the stream."""
-        _call("cuDeviceGet", byref(device := c_int()), index)
-        self._context = _made_by("cuDevicePrimaryCtxRetain", device)
+        self._driver = driver = _Driver()
+        driver.call("cuDeviceGet", byref(device := c_int()), index)
+        self._context = driver.handle_from("cuDevicePrimaryCtxRetain", device)
         with self.entered():
-            module = _made_by("cuModuleLoadData", files(__package__).joinpath("copy_rows.ptx").read_bytes())
-            self._kernel = _made_by("cuModuleGetFunction", module, b"copy_rows")
-            self._pause = _made_by("cuModuleGetFunction", module, b"pause")
+            ptx = files(__package__).joinpath(kernels.file).read_bytes()
+            module = driver.handle_from("cuModuleLoadData", ptx)
+            self._copy_rows = driver.handle_from("cuModuleGetFunction", module, b"copy_rows")
+            self._pause = driver.handle_from("cuModuleGetFunction", module, kernels.pause)
             # A stream from torch's pool could be one that the training code uses too.
-            self._stream = _made_by("cuStreamCreateWithPriority", _NON_BLOCKING, _URGENT)
+            self._stream = driver.handle_from("cuStreamCreateWithPriority", _NON_BLOCKING, _URGENT)
             self.stream = torch.cuda.ExternalStream(self._stream, index)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Let any thread call the driver, without spoiling a graph that another is capturing."""
-        _call("cuCtxPushCurrent_v2", self._context)
-        _call("cuThreadExchangeStreamCaptureMode", byref(mode := c_int(_RELAXED_CAPTURE)))
+        """Let any thread call CUDA, without spoiling a graph capture or opening a context on device 0."""
+        self._driver.call("cuCtxPushCurrent_v2", self._context)
+        self._driver.call("cuThreadExchangeStreamCaptureMode", byref(mode := c_int(_RELAXED_CAPTURE)))
         try:
             yield
         finally:
-            _call("cuThreadExchangeStreamCaptureMode", byref(mode))
-            _made_by("cuCtxPopCurrent_v2")
+            self._driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            self._driver.handle_from("cuCtxPopCurrent_v2")
 
-    def copy_rows(self, table: int, rows: int, source_base: int = 0, destination_base: int = 0) -> None:
-        """Queue the copies of the table at a pinned address, which must outlive them."""
+    def copy_rows(self, table: int, rows: int, bases: tuple[int, int], permutations: int) -> None:
+        """Queue one kernel for a table of copies, adding `bases` to each source and destination.
+
+        `table` and `permutations` are addresses of pinned memory, which must outlive the kernel.
+        """
         if rows:
-            values = (c_uint64 * 3)(table, source_base, destination_base)
+            values = (c_uint64 * 4)(table, *bases, permutations)  # the hand-written kernel reads three
             first = ctypes.addressof(values)
-            pointers = (c_void_p * 3)(first, first + 8, first + 16)
-            shape = (rows, 1, 1, _THREADS_A_BLOCK, 1, 1)
-            _call("cuLaunchKernel", self._kernel, *shape, 0, self._stream, pointers, None)
+            self._launch(
+                self._copy_rows, rows, _THREADS_PER_BLOCK, (c_void_p * 4)(*range(first, first + 32, 8))
+            )
 
-    def transfer(self, rows: list[list[int]], source_base: int, destination_base: int) -> None:
-        """Queue copies to the host on a copy engine, which leaves the processors to training.
+    def _launch(self, kernel: int, blocks: int, threads: int, parameters: Any) -> None:
+        self._driver.call(
+            "cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, self._stream, parameters, None
+        )
+
+    def copy_to_host(self, rows: list[list[int]], source_base: int, destination_base: int) -> None:
+        """Queue copies on a copy engine, which leaves the SMs to training.
 
         The engine stays with a stream for as long as it has copies ready, so `loss.item()` would wait for
         all of these. A row of no bytes runs an empty kernel, during which the engine serves other streams.
@@ -122,27 +147,34 @@ class Device:
         for source, destination, size in rows:
             if size:
                 addresses = (destination_base + destination, source_base + source)
-                _call("cuMemcpyDtoHAsync_v2", *addresses, size, self._stream)
+                self._driver.call("cuMemcpyDtoHAsync_v2", *addresses, size, self._stream)
             else:
-                _call("cuLaunchKernel", self._pause, 1, 1, 1, 1, 1, 1, 0, self._stream, None, None)
+                self._launch(self._pause, 1, 1, None)
+
+    def copy_to_device(self, rows: list[list[int]]) -> None:
+        """Queue copies from pinned memory on a copy engine."""
+        for source, destination, size in rows:
+            self._driver.call("cuMemcpyHtoDAsync_v2", destination, source, size, self._stream)
 
     def mark(self) -> torch.cuda.Event:
-        """An event for all that is queued so far. Waiting for it takes no processor time."""
+        """An event for all that is queued so far. Waiting for it takes no CPU time."""
         event = torch.cuda.Event(blocking=True)
         event.record(self.stream)
         return event
 
     def hold_streams(self, event: torch.cuda.Event) -> None:
-        """Make whatever is queued on this device from now on wait for `event`."""
-        if hasattr(_library(), "cuCtxWaitEvent"):
-            _call("cuCtxWaitEvent", self._context, event.cuda_event)
-        else:
-            self.hold_torch_streams(event)
+        """Make whatever is queued on this device after this call wait for `event`."""
+        with no_new_graph_captures() as is_capturing, suppress(DriverError):
+            if not (is_capturing or torch.cuda.is_current_stream_capturing()):
+                if "cuCtxWaitEvent" in self._driver.functions:
+                    return self._driver.call("cuCtxWaitEvent", self._context, event.cuda_event)
+                return self._hold_torch_streams(event)
+        event.synchronize()  # a capturing stream cannot wait for work outside its graph, so the host does
 
-    def hold_torch_streams(self, event: torch.cuda.Event) -> None:
+    def _hold_torch_streams(self, event: torch.cuda.Event) -> None:
         """The best that drivers before CUDA 12.5 allow."""
         for stream in {torch.cuda.current_stream(self.index).cuda_stream, *self._torch_streams}:
-            _call("cuStreamWaitEvent", stream, event.cuda_event, 0)
+            self._driver.call("cuStreamWaitEvent", stream, event.cuda_event, 0)
 
     @cached_property
     def _torch_streams(self) -> set[int]:
@@ -150,42 +182,23 @@ class Device:
         return {torch.cuda.default_stream(self.index).cuda_stream} | {
             torch.cuda.Stream(self.index, priority).cuda_stream
             for priority in range(highest, lowest + 1)
-            for _ in range(_STREAMS_A_POOL)
+            for _ in range(_STREAMS_PER_POOL)
         }
 
-    def pin(self, address: int, size: int) -> Callable[[], None] | None:
-        """Let every device reach this memory. Returns what undoes that, or None if it is refused."""
-        try:
-            with ExitStack() as undo, self.entered():
-                for start in range(address, address + size, PIN_CHUNK):
-                    length = min(PIN_CHUNK, address + size - start)
-                    _call("cuMemHostRegister_v2", start, length, _PORTABLE_AND_MAPPED)
-                    undo.callback(self._unpin, start)
-                    _call("cuMemHostGetDevicePointer_v2", byref(mapped := c_uint64()), start, 0)
-                    if mapped.value != start:
-                        raise DriverError("the device sees host memory at other addresses")
-                return undo.pop_all().close
-        except DriverError as error:
-            log.warning("shared memory cannot be pinned, so save will wait for the device: %s", error)
-            return None
+    def pin(self, address: int, size: int, *, writable: bool = True) -> Callable[[], None]:
+        """Let every device reach this memory. Returns what undoes that, which must precede unmapping it."""
+        with self.entered():
+            flags = _PORTABLE_AND_MAPPED | (0 if writable else _READ_ONLY)
+            self._driver.call("cuMemHostRegister_v2", address, size, flags)
+            try:
+                self._driver.call("cuMemHostGetDevicePointer_v2", byref(mapped := c_uint64()), address, 0)
+                if mapped.value != address:
+                    raise DriverError("the device sees host memory at other addresses")
+            except DriverError:
+                self._unpin(address)
+                raise
+        return partial(self._unpin, address)
 
     def _unpin(self, address: int) -> None:
-        with self.entered():
-            _function("cuMemHostUnregister")(address)  # after a device fault this fails, and need not work
-
-
-def cuda_device(index: int) -> Device | None:
-    """None where torch is to do the copying: by choice, on ROCm, or if the kernel cannot be loaded."""
-    mode = os.environ.get("FLASHCKPT_CUDA") or "overlapped"
-    if mode not in ("blocking", "overlapped"):
-        raise UsageError(f"FLASHCKPT_CUDA must be 'blocking' or 'overlapped', not {mode!r}")
-    return _opened(index) if mode == "overlapped" and not torch.version.hip else None
-
-
-@cache
-def _opened(index: int) -> Device | None:
-    try:
-        return Device(index)
-    except (OSError, DriverError) as error:
-        log.warning("save will wait while torch copies from cuda:%d: %s", index, error)
-        return None
+        with suppress(DriverError), self.entered():  # after a device fault this fails, and need not work
+            self._driver.call("cuMemHostUnregister", address)

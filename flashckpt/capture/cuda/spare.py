@@ -8,12 +8,13 @@ from contextlib import suppress
 from functools import cache
 
 import torch
+from torch import UntypedStorage
 
 from flashckpt.capture.cuda.driver import Device
 
 # NCCL, libraries and other processes allocate past torch, and cannot take a cached block back.
 _SMALLEST_MARGIN = 1 << 30
-_MARGIN_SHARE = 16
+_MARGIN_DIVISOR = 16
 _GRAIN = 32 << 20
 
 
@@ -36,14 +37,14 @@ class Spare:
         free, total = torch.cuda.mem_get_info(index)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(index))
         unused = min(free, allowed - statistics["reserved_bytes"]["all"]["current"])
-        margin = max(_SMALLEST_MARGIN, total // _MARGIN_SHARE)
+        margin = max(_SMALLEST_MARGIN, total // _MARGIN_DIVISOR)
         return max(self._cached, min(unused - margin, wanted + _GRAIN) // _GRAIN * _GRAIN)
 
-    def borrow(self, size: int) -> torch.UntypedStorage | None:
+    def borrow(self, size: int) -> UntypedStorage | None:
         """A buffer for use on the device's private stream, unless another process has just taken the room."""
         with torch.cuda.stream(self._device.stream), suppress(torch.OutOfMemoryError):
             # Unlike torch.empty, a storage is not filled when algorithms are deterministic.
-            storage = torch.UntypedStorage(size, device=torch.device("cuda", self._device.index))
+            storage = UntypedStorage(size, device=torch.device("cuda", self._device.index))
             self._cached = size
             return storage
         return None

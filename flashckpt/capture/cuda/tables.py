@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Table = NDArray[np.int64]
@@ -10,7 +11,13 @@ Table = NDArray[np.int64]
 PIECE = 512 << 10
 """The most that one block of the kernel copies."""
 ALIGNMENT = 128
-_SHORTEST_RUN = 256 << 10  # starting a transfer takes as long as writing this much to the host
+SHORTEST_TRANSFER = 256 << 10
+"""Starting a transfer on a copy engine takes as long as moving this much with the kernel."""
+
+
+def pinned(table: Table) -> torch.Tensor:
+    """A copy that kernels can read."""
+    return torch.from_numpy(np.ascontiguousarray(table)).pin_memory()
 
 
 def cut(table: Table, unit: int = PIECE) -> Table:
@@ -22,6 +29,13 @@ def cut(table: Table, unit: int = PIECE) -> Table:
     cell = (first - (np.cumsum(counts) - counts))[row] + np.arange(len(row))
     low, high = np.maximum(cell * unit, table[row, 1]), np.minimum((cell + 1) * unit, ends[row])
     return np.stack([table[row, 0] + (low - table[row, 1]), low, high - low], axis=1)
+
+
+def clip(table: Table, low: int, high: int) -> Table:
+    """Shorten each row to its sources from `low` up to `high`. Some may become empty."""
+    starts = np.maximum(table[:, 0], low)
+    sizes = np.maximum(0, np.minimum(table[:, 0] + table[:, 2], high) - starts)
+    return np.stack([starts, table[:, 1] + (starts - table[:, 0]), sizes], axis=1)
 
 
 def paced(table: Table, longest: int) -> list[list[int]]:
@@ -65,7 +79,7 @@ def route(table: Table, room: int) -> Route:
     starts_run[:1] = True
     run = np.cumsum(starts_run) - 1
     run_places, run_sizes = places[starts_run], np.add.reduceat(sizes, np.flatnonzero(starts_run))
-    is_long = run_sizes >= _SHORTEST_RUN
+    is_long = run_sizes >= SHORTEST_TRANSFER
     run_offsets = packed(run_places * is_long, run_sizes * is_long)
     offsets = places + (run_offsets - run_places)[run]
     is_staged = is_long[run] & (offsets + sizes <= room)

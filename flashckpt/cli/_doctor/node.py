@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from functools import partial
 
+from flashckpt.cli._doctor.gpus import check_gpus
 from flashckpt.cli._doctor.launcher import check_notices, check_saver, check_torchrun
 from flashckpt.cli._doctor.memory import check_memory, check_processor
 from flashckpt.cli._doctor.report import NodeReport
@@ -31,6 +32,7 @@ class NodeDoctor:
         checks: dict[str, Callable[[NodeReport], None]] = {
             "memory": partial(check_memory, state_size=self._state_size),
             "processor": check_processor,
+            "gpu": check_gpus,
             "storage": lambda report: check_storage(report, self.open_store(), self._state_size),
             "torchrun": check_torchrun,
             "saver": check_saver,
