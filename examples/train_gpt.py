@@ -2,11 +2,13 @@
 
     python train_gpt.py checkpoints
 
-Kill it at any moment and run it again: it carries on, and ends with the same weights.
+It uses a GPU if there is one. Kill it at any moment and run it again: it carries on,
+and ends with the same weights.
 """
 
 import argparse
 import hashlib
+import os
 import sysconfig
 from pathlib import Path
 
@@ -34,7 +36,7 @@ class GPT(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, tokens.device)
         x = self.embedding(tokens) + self.positions
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
@@ -46,21 +48,30 @@ def standard_library_text() -> Tensor:
     return torch.frombuffer(bytearray().join(file.read_bytes() for file in files), dtype=torch.uint8)
 
 
-def loss_on_random_batch(model: nn.Module, text: Tensor) -> Tensor:
+def loss_on_random_batch(model: nn.Module, text: Tensor, device: str) -> Tensor:
     starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
-    windows = text[starts + torch.arange(CONTEXT + 1)].long()
+    windows = text[starts + torch.arange(CONTEXT + 1)].long().to(device)
     return nn.functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
 
 def fingerprint(model: nn.Module) -> str:
     weights = nn.utils.parameters_to_vector(model.parameters())
-    return hashlib.sha256(weights.detach().numpy().tobytes()).hexdigest()
+    return hashlib.sha256(weights.detach().cpu().numpy().tobytes()).hexdigest()
+
+
+def choose_device() -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
+    # Only so that two runs can be compared bit for bit. flashckpt needs neither setting.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    return "cuda"
 
 
 def train(directory: str, steps: int, persist_every: int) -> None:
     torch.manual_seed(0)
-    text = standard_library_text()
-    model = GPT()
+    device, text = choose_device(), standard_library_text()
+    model = GPT().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
@@ -69,7 +80,7 @@ def train(directory: str, steps: int, persist_every: int) -> None:
         if restored := ckpt.restore(state):
             print(f"resumed step {restored.step} from {restored.source} in {restored.seconds * 1e3:.0f} ms")
         for step in range(restored.step + 1 if restored else 1, steps + 1):
-            loss = loss_on_random_batch(model, text)
+            loss = loss_on_random_batch(model, text, device)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -84,7 +95,7 @@ def train(directory: str, steps: int, persist_every: int) -> None:
             if ckpt.should_stop():
                 print("told to stop; run again to carry on")
                 return
-    print(f"final weights {fingerprint(model)}")
+    print(f"final weights on {device}: {fingerprint(model)}")
 
 
 if __name__ == "__main__":
