@@ -1,10 +1,10 @@
 """What needs a GPU. The copies are slowed down on the device, so that a missing guard loses its race."""
 
-import copy
 import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,47 +14,27 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import flashckpt
-from flashckpt.capture.cuda import driver
+from flashckpt.capture.cuda import driver, opening
 from flashckpt.capture.cuda.spare import Spare
+from flashckpt.threads import in_background
 from support.cluster import die
 from support.states import assert_same, frozen
+from tests.cuda.training import (
+    WEIGHTS,
+    WIDTH,
+    WRITERS,
+    assert_holds,
+    everything,
+    make_state,
+    moments,
+    permuted_tensors,
+    train,
+    write_data,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")
 
-WIDTH = 1024
-WEIGHTS = 3 * WIDTH * WIDTH * 4
 MILLISECOND = 2_000_000  # in device cycles, or a little more
-
-
-def make_state(seed=0, device="cuda", **options):
-    torch.manual_seed(seed)
-    layers = [nn.Linear(WIDTH, WIDTH), nn.Dropout(), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)]
-    model = nn.Sequential(*layers).to(device)
-    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), **options)}
-
-
-def train(state, steps=1):
-    for _ in range(steps):
-        state["optimizer"].zero_grad()
-        batch = torch.randn(8, WIDTH, device=next(state["model"].parameters()).device)
-        state["model"](batch).square().mean().backward()
-        state["optimizer"].step()
-    return state
-
-
-def moments(state):
-    return [entry[key] for entry in state["optimizer"].state.values() for key in ("exp_avg", "exp_avg_sq")]
-
-
-def everything(state):
-    return [parameter.data for parameter in state["model"].parameters()] + moments(state)
-
-
-def assert_holds(ckpt, expected):
-    """The newest snapshot has the tensors of `expected`."""
-    loaded = ckpt.load()
-    assert_same(dict(loaded["model"]), expected["model"])
-    assert_same(loaded["optimizer"]["state"], expected["optimizer"]["state"])
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +58,7 @@ def slow_copies(monkeypatch):
 
         return run
 
-    for name in ("copy_rows", "transfer"):
+    for name in ("copy_rows", "copy_to_host"):
         monkeypatch.setattr(driver.Device, name, slowed(getattr(driver.Device, name)))
 
 
@@ -88,39 +68,8 @@ def guard(request, monkeypatch, slow_copies):
         room = WEIGHTS // 2 if request.param == "room for some" else 0
         monkeypatch.setattr(Spare, "room", lambda self, wanted: room)
     if request.param == "old driver":
-        monkeypatch.setattr(driver.Device, "hold_streams", driver.Device.hold_torch_streams)
+        monkeypatch.delitem(opening.cuda_device(0)._driver.functions, "cuCtxWaitEvent", raising=False)
     return request.param
-
-
-def write_data(state):
-    for tensor in everything(state):
-        tensor.data.add_(1)
-
-
-def average(state):
-    torch._foreach_lerp_(
-        everything(state), [torch.ones(tensor.shape, device="cuda") for tensor in everything(state)], 0.5
-    )
-
-
-def write_foreach(state):
-    torch._foreach_mul_(moments(state), 2)
-
-
-def write_on_another_stream(state):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        write_data(state)
-
-
-def replace_and_reuse_memory(state):
-    for entry in state["optimizer"].state.values():
-        shape = entry.pop("exp_avg").shape
-        entry["exp_avg"] = torch.rand(shape, device="cuda")
-
-
-def reload_optimizer(state):
-    state["optimizer"].load_state_dict(copy.deepcopy(state["optimizer"].state_dict()))
-    train(state)
 
 
 def step_with_scaler(state):
@@ -130,18 +79,6 @@ def step_with_scaler(state):
     scaler.scale(loss).backward()
     scaler.step(state["optimizer"])
     scaler.update()
-
-
-WRITERS = [
-    train,
-    write_data,
-    average,
-    write_foreach,
-    write_on_another_stream,
-    replace_and_reuse_memory,
-    reload_optimizer,
-    step_with_scaler,
-]
 
 
 def check_writer(ckpt, state, write):
@@ -159,7 +96,7 @@ def check_writer(ckpt, state, write):
 
 @pytest.mark.parametrize("kind", ["foreach", "fused", "capturable"])
 def test_no_writer_changes_a_save(ckpt, guard, kind):
-    for write in WRITERS if kind != "capturable" else WRITERS[:2]:
+    for write in [*WRITERS, step_with_scaler] if kind != "capturable" else WRITERS[:2]:
         handle = check_writer(ckpt, train(make_state(**{kind: True})), write)
     watched = 2 * WEIGHTS * (kind != "capturable")
     if guard == "room for all":
@@ -174,8 +111,16 @@ def test_no_writer_changes_a_save(ckpt, guard, kind):
 def test_no_writer_changes_a_blocking_save(ckpt, monkeypatch, fused):
     monkeypatch.setenv("FLASHCKPT_CUDA", "blocking")
     with torch.cuda.stream(torch.cuda.Stream()):
-        for write in WRITERS:
+        for write in [*WRITERS, step_with_scaler]:
             check_writer(ckpt, train(make_state(fused=fused)), write)
+
+
+def test_every_way_passes_the_self_test():
+    device, failures = opening.open_and_test(0)
+    assert not failures
+    assert (
+        device.kernels.can_permute == opening._USE_GENERATED_KERNELS == (driver.Way.PERMUTING in device.ways)
+    )
 
 
 def test_the_race_is_lost_without_the_guards(ckpt, slow_copies, monkeypatch):
@@ -226,6 +171,42 @@ def test_a_graph_can_be_captured_during_a_save(ckpt, guard):
     assert_holds(ckpt, expected)
 
 
+def test_a_save_spoils_no_graph_of_another_thread(ckpt, guard):
+    state, counter, graph = train(make_state()), torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    expected, stream, turn = frozen(state), torch.cuda.Stream(), threading.Barrier(2, timeout=60)
+    counter.add_(0)
+
+    def capture():
+        with torch.cuda.stream(stream):
+            graph.capture_begin()
+            turn.wait()
+            turn.wait()
+            counter.add_(1)
+            graph.capture_end()
+
+    capturing = in_background("graph", capture)
+    turn.wait()
+    ckpt.save(1, state, persist=False).staged.result()
+    turn.wait()
+    capturing.result()
+    graph.replay()
+    assert counter.item() == 1
+    assert_holds(ckpt, expected)
+
+
+def _contexts_after_using_the_second_gpu(directory):
+    state = {"values": torch.rand(1 << 24, device="cuda:1"), "rng": flashckpt.RNG()}
+    with flashckpt.Checkpointer(directory) as ckpt:
+        ckpt.save(1, state)
+        ckpt.restore(state)
+    return [torch._C._cuda_hasPrimaryContext(index) for index in range(2)]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_no_context_is_opened_on_another_gpu(cluster, directory):
+    assert cluster.run(_contexts_after_using_the_second_gpu, directory) == [[False, True]]
+
+
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.parametrize("room", [0, 64 << 20])
 def test_compiled_training(ckpt, slow_copies, monkeypatch, mode, room):
@@ -267,7 +248,7 @@ def test_reading_a_loss_does_not_wait_for_the_transfer(ckpt):
     ckpt.wait()
     ckpt.save(2, state, persist=False)
     assert loss.item() == loss.item() == 1
-    assert not driver.cuda_device(0).stream.query()
+    assert not opening.cuda_device(0).stream.query()
 
 
 def test_saves_in_a_row_do_not_share_a_buffer(directory, guard):
@@ -319,7 +300,7 @@ def odd_tensors(seed):
         ],
         "small": [torch.randn(size % 97, device="cuda", dtype=torch.bfloat16) for size in range(3000)],
         "mixed": [torch.randn(100_000, device=device) for device in ("cuda", "cpu") * 4],
-        "channels last": torch.randn(64, 32, 3, 3, device="cuda").to(memory_format=torch.channels_last),
+        "permuted": permuted_tensors(seed),
         "strided": torch.randn(9000, 9000, device="cuda").t(),
         "conjugate": complex_values.conj(),
         "scalar": torch.randn((), device="cuda"),
@@ -331,6 +312,7 @@ def odd_tensors(seed):
 @pytest.mark.parametrize("way", ["auto", "eager", "pinning refused", "blocking"])
 def test_odd_tensors_come_back_from_memory_and_storage(cluster, directory, monkeypatch, caplog, way):
     if way == "pinning refused":
+        opening.cuda_device(0)  # after the self-test, whose outcome later tests share
         monkeypatch.setattr(driver, "_PORTABLE_AND_MAPPED", 1 << 20)  # which the driver rejects
     if way == "blocking":
         monkeypatch.setenv("FLASHCKPT_CUDA", "blocking")

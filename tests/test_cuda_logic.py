@@ -13,8 +13,8 @@ from torch.distributed.fsdp import fully_shard
 
 import flashckpt
 from flashckpt import CheckpointError
-from flashckpt.capture import blocking, capturer
-from flashckpt.capture.cuda import bounce, driver, tables
+from flashckpt.capture import capturer
+from flashckpt.capture.cuda import bounce, tables
 from flashckpt.capture.cuda.watch import Watch, watchable
 from flashckpt.capture.fence import install_fence
 from flashckpt.state.walk import Flat
@@ -64,22 +64,8 @@ def test_windows_leave_room_for_their_tables(count, size):
         assert not ((offsets - pieces[:, 1]) % 16).any()
 
 
-def test_overlapped_is_the_default(monkeypatch):
-    monkeypatch.delenv("FLASHCKPT_CUDA", raising=False)
-    monkeypatch.setattr(driver, "_opened", lambda index: f"device {index}")
-    assert driver.cuda_device(3) == "device 3"
-
-
-def test_the_mode_is_checked_before_the_driver_is_loaded(monkeypatch):
-    monkeypatch.setenv("FLASHCKPT_CUDA", "blocking")
-    assert driver.cuda_device(0) is None
-    monkeypatch.setenv("FLASHCKPT_CUDA", "fast")
-    with pytest.raises(CheckpointError, match="'blocking' or 'overlapped', not 'fast'"):
-        driver.cuda_device(0)
-
-
 def _save_as_from_a_device(directory, drift):
-    blocking.HOST = capturer.HOST = None  # so that CPU tensors have no mover
+    capturer.HOST = None  # so that CPU tensors have no mover
     torch.manual_seed(0)
     state = {
         "small": [torch.randn(size * 37 % 9001, dtype=torch.bfloat16) for size in range(400)],
