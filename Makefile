@@ -2,9 +2,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-SOURCES := pyproject.toml $(wildcard native/*)
+SOURCES := pyproject.toml $(filter-out %.cu,$(wildcard native/*))
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check ptx
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,12 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(SUITES)
+
+gpu-check: .venv/installed-dev .venv/installed-bench
+	$(BIN)/python scripts/gpu-check $(PARTS)
+
+ptx: .venv/installed-kernels
+	$(BIN)/python scripts/generate-ptx > flashckpt/capture/cuda/kernels.ptx
 
 .venv/torch:
 	$(PYTHON) -m venv .venv

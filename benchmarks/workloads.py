@@ -1,19 +1,23 @@
 """The training jobs whose state is saved. Each has a model, an optimizer and a real step."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor, nn
 
-from benchmarks import gpt
+from benchmarks import gpt, llama, resnet
 
 DESCRIPTIONS = {
     "gpt2": "GPT-2 124M's published weights with AdamW: 1.49 GB",
     "gpt2-offline": "the same shapes with random weights, which needs no download",
     "gpt2-xl": "GPT-2 1.5B's shapes with random weights and AdamW: 18.7 GB",
+    "llama-1b": "Llama 3.2 1B's shapes with random weights and AdamW: 14.8 GB",
+    "llama-8b-lora": "Llama 3 8B's shapes, frozen in bfloat16, with LoRA and its AdamW: 16.1 GB",
+    "resnet50-ema": "ResNet-50, channels-last, with momentum and an average of its weights: 0.3 GB",
     "many": "10,000 tensors of 16 KB, with SGD",
     "huge": "one embedding table of 4 GB, with SGD",
     "tiny": "a GPT whose state with AdamW is 1 MB",
@@ -32,11 +36,13 @@ class Workload:
     optimizer: torch.optim.Optimizer
     batch: Tensor
     """`model(batch)` is the loss."""
+    others: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """More objects to save."""
 
     @property
     def state(self) -> dict[str, Any]:
         """The objects, as flashckpt takes them."""
-        return {"model": self.model, "optimizer": self.optimizer}
+        return {"model": self.model, "optimizer": self.optimizer, **self.others}
 
     def state_dict(self) -> dict[str, Any]:
         return {name: item.state_dict() for name, item in self.state.items()}
@@ -112,6 +118,23 @@ def _with_sgd(model: nn.Module, batch: Tensor) -> Workload:
     return Workload(model, torch.optim.SGD(model.parameters(), lr=0.01), batch)
 
 
+def _llama_workload(shape: llama.Shape, batch: tuple[int, int], *, lora: bool) -> Workload:
+    model = llama.Llama(shape, lora=lora)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    tokens = torch.randint(shape.vocabulary, (batch[0], batch[1] + 1))
+    return Workload(model, torch.optim.AdamW(trained, lr=1e-5, fused=True), tokens)
+
+
+def _resnet_workload(stages: tuple[int, ...], images: int, side: int) -> Workload:
+    model = resnet.ResNet(stages).to(memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    average = deepcopy(model).requires_grad_(False)
+    pairs = list(average.parameters()), list(model.parameters())
+    optimizer.register_step_post_hook(torch.no_grad()(lambda *_: torch._foreach_lerp_(*pairs, 0.001)))
+    batch = torch.rand(images, side, side, 3).permute(0, 3, 1, 2)
+    return Workload(model, optimizer, batch, others={"average": average})
+
+
 def _load_published_weights(model: gpt.GPT) -> None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from safetensors.torch import load_file
@@ -144,6 +167,11 @@ def build(
             if name == "gpt2" and not quick:
                 _load_published_weights(model)
             workload = gpt_workload(model, batch)
+        elif name in ("llama-1b", "llama-8b-lora"):
+            shape = llama.SHRUNKEN if quick else llama.LLAMA_1B if name == "llama-1b" else llama.LLAMA_8B
+            workload = _llama_workload(shape, batch, lora=name != "llama-1b")
+        elif name == "resnet50-ema":
+            workload = _resnet_workload(resnet.SHRUNKEN if quick else resnet.RESNET_50, *batch)
         elif name == "many":
             workload = _with_sgd(Vectors(200 if quick else 10_000, 4096), torch.rand(4096) / 64)
         elif name == "huge":
@@ -159,4 +187,11 @@ def build(
 def state_bytes(name: str, *, quick: bool = False) -> int:
     """The size of a workload's state, without allocating it."""
     workload = build("gpt2-offline" if name == "gpt2" else name, quick=quick, device="meta", trained=False)
-    return workload.nbytes() * (3 if isinstance(workload.optimizer, torch.optim.AdamW) else 1)
+    [group] = workload.optimizer.param_groups
+    copies = 2 if "betas" in group else int(bool(group["momentum"]))
+    held = {
+        id(tensor): tensor
+        for module in (workload.model, *workload.others.values())
+        for tensor in module.state_dict(keep_vars=True).values()
+    }
+    return sum(tensor.nbytes for tensor in [*held.values(), *group["params"] * copies])

@@ -14,10 +14,11 @@ CONTENDERS = {
     "safetensors": "files:Safetensors",
     "torch.save": "files:TorchSave",
 }
+_GPU_ONLY = {"by hand": "by_hand:ByHand"}
 
 
 def contender_class(name: str) -> type[Contender]:
     try:
-        return pkgutil.resolve_name(f"{__name__}.{CONTENDERS[name]}")
+        return pkgutil.resolve_name(f"{__name__}.{(CONTENDERS | _GPU_ONLY)[name]}")
     except ImportError as error:
         raise CannotRun(f"{error}. Install flashckpt[bench].") from error

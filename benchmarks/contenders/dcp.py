@@ -103,7 +103,7 @@ class OverlappedDCP(TunedDCP):
 
     def make_stager(self, state_dict: dict[str, Any]) -> Any:
         cuda = torch.cuda.is_available()
-        return DefaultStager(
+        stager = DefaultStager(
             StagingOptions(
                 use_pinned_memory=cuda,
                 use_shared_memory=False,
@@ -111,3 +111,6 @@ class OverlappedDCP(TunedDCP):
                 use_non_blocking_copy=cuda,
             )
         )
+        # torch 2.11 closes this after each use, which drops its buffers and makes the next save fail.
+        stager._state_dict_stager.close = lambda: None
+        return stager

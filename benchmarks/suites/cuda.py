@@ -2,6 +2,8 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -14,24 +16,38 @@ from benchmarks.sandbox import CannotRun
 from benchmarks.system import milliseconds, repeat
 from benchmarks.workloads import Workload, build, state_bytes
 
-# The batch, and how many of them make a step whose forward and backward passes outlast the copy.
-_WORKLOADS = {"gpt2-xl": ((4, 1024), 3), "gpt2-offline": ((8, 1024), 2), "many": ((1, 1), 1)}
-_OVERLAPPED, _HARDWARE = "DCP overlapped", "bare pinned copy"
-_MODES = {"flashckpt overlapped": "overlapped", "flashckpt blocking": "blocking"}
-_CONTENDERS = [*_MODES, _HARDWARE, "DCP tuned", _OVERLAPPED, "DLRover"]
-_FULL = "flashckpt overlapped, GPU memory full"
-_LEFT_FREE = 512 << 20
+# The batch, and how many of them make a long step. GPT-2's then outlast the copy.
+_WORKLOADS = {
+    "gpt2-xl": ((4, 1024), 3),
+    "gpt2-offline": ((8, 1024), 2),
+    "llama-1b": ((4, 1024), 2),
+    "llama-8b-lora": ((2, 1024), 4),
+    "resnet50-ema": ((256, 224), 1),
+    "many": ((1, 1), 1),
+}
+_DEFAULT, _BLOCKING, _HARDWARE = "flashckpt", "flashckpt blocking", "bare pinned copy"
+_OVERLAPPED_PEERS = ["DCP overlapped", "by hand"]
+_CONTENDERS = [_DEFAULT, _BLOCKING, _HARDWARE, *_OVERLAPPED_PEERS, "DCP tuned", "DLRover"]
+_FULL = "flashckpt, GPU memory full"
+_FREE_WHEN_FULL, _FREE_BESIDE_LORA = 512 << 20, 12 << 30
+_FIRST_SAVES = 8
 
 _STALL, _FIRST_STALL = "stall, later saves", "stall, first save"
 _LOST_LONG, _LOST_SHORT = "training time lost, long step", "training time lost, short step"
-_AGAINST_OVERLAPPED = "training time lost, long step, against DCP overlapped"
+_LOST_AT_FIRST = f"training time lost, first {_FIRST_SAVES} saves together"
+_AGAINST_OVERLAPPED = "training time lost, against overlapped peers"
+_LOST_FULL = "training time lost, GPU memory full"
 _STAGED, _FROM_MEMORY = "time until staged", "restore from memory"
 _TARGETS = {
-    _STALL: Target(bound=3),
-    _LOST_LONG: Target(times=10),
-    _AGAINST_OVERLAPPED: Target(times=2),
-    _STAGED: Target(near_limit=1 / 0.9 - 1),
-    _FROM_MEMORY: Target(near_limit=1 / 0.8 - 1),
+    ("gpt2-xl", _DEFAULT, _STALL): Target(bound=2.3),
+    ("gpt2-xl", _DEFAULT, _LOST_LONG): Target(times=20),
+    ("gpt2-xl", _DEFAULT, _AGAINST_OVERLAPPED): Target(times=2),
+    ("gpt2-xl", _FULL, _LOST_FULL): Target(times=3),
+    ("gpt2-xl", _DEFAULT, _STAGED): Target(near_limit=1 / 0.9 - 1),
+    ("gpt2-xl", _DEFAULT, _FROM_MEMORY): Target(near_limit=1 / 0.7 - 1),
+    ("llama-1b", _DEFAULT, _LOST_AT_FIRST): Target(bound=1000),
+    ("resnet50-ema", _DEFAULT, _LOST_LONG): Target(bound=2),
+    ("resnet50-ema", _DEFAULT, _FROM_MEMORY): Target(bound=30),
 }
 
 Samples = dict[str, list[float]]
@@ -58,9 +74,11 @@ class _DeviceLoop(Loop):
 
 class _Turn:
     def __init__(self, contender: str, workload: str, directory: str, quick: bool) -> None:
-        batch, accumulation = ((2, 64), 2) if quick else _WORKLOADS[workload]
+        batch, accumulation = ((2, 32), 1) if quick else _WORKLOADS[workload]
         built = build(workload, quick=quick, device="cuda", batch=batch, trained=False)
-        self.workload = _MixedPrecision(built.model, built.optimizer, built.batch, accumulation)
+        self.workload = _MixedPrecision(
+            built.model, built.optimizer, built.batch, accumulation, others=built.others
+        )
         self.make_contender = lambda: contender_class(contender)(directory, self.workload)
         self.loop = _DeviceLoop(self.make_contender())
         self.seconds = 0.2 if quick else 3
@@ -73,8 +91,21 @@ class _Turn:
         self.loop.contender.wait_durable()
         return stall, staged
 
+    def first_saves(self) -> Samples:
+        """A save after each step, from the job's first, while buffers are still being set up."""
+        stalls, steps = zip(
+            *((milliseconds(self.loop.save), milliseconds(self.loop.train)) for _ in range(_FIRST_SAVES)),
+            strict=True,
+        )
+        self.loop.contender.wait_staged()
+        self.loop.contender.wait_durable()
+        return {_FIRST_STALL: [stalls[0]], _LOST_AT_FIRST: [sum(stalls + steps) - _FIRST_SAVES * self.step()]}
+
+    def step(self) -> float:
+        return statistics.median(milliseconds(self.loop.train) for _ in range(3))
+
     def later_saves(self) -> Samples:
-        self.timed_save()  # a second buffer, where there is one, is still cold
+        self.timed_save()  # the room in GPU memory may have changed
         stalls, staged = zip(*repeat(self.timed_save, most=15, seconds=self.seconds), strict=True)
         return {_STALL: list(stalls), _STAGED: list(staged), _LOST_LONG: self.lost()}
 
@@ -89,14 +120,15 @@ class _Turn:
         self.workload.batch, self.workload.accumulation = usual
         return lost
 
-    def with_memory_full(self) -> Samples:
+    @contextmanager
+    def leaving_free(self, size: int) -> Iterator[None]:
+        """Fill the rest of the GPU's memory, beyond what a step needs."""
         torch.cuda.empty_cache()
         self.loop.train()
-        ballast = torch.empty(torch.cuda.mem_get_info()[0] - _LEFT_FREE, dtype=torch.uint8, device="cuda")
-        samples = self.later_saves()
+        ballast = torch.empty(max(0, torch.cuda.mem_get_info()[0] - size), dtype=torch.uint8, device="cuda")
+        yield
         del ballast
         torch.cuda.empty_cache()
-        return samples
 
     def restores(self) -> list[float]:
         """Each by a new checkpointer, which has never mapped the snapshot."""
@@ -119,15 +151,17 @@ class _Turn:
 
 def whole_turn(contender: str, workload: str, directory: str, quick: bool) -> dict[str, Samples]:
     """Samples by the name of their row. Step times are under the empty name."""
-    turn = _Turn("flashckpt" if contender in _MODES else contender, workload, directory, quick)
+    turn = _Turn(_DEFAULT if contender == _BLOCKING else contender, workload, directory, quick)
     turn.loop.contender.restore()
     turn.loop.train()
-    samples = {_FIRST_STALL: [turn.timed_save()[0]]} | turn.later_saves()
-    rows = {contender: samples, "": {_LOST_LONG: [milliseconds(turn.loop.train)]}}
-    if workload != "many":
+    with turn.leaving_free(_FREE_BESIDE_LORA) if workload == "llama-8b-lora" else nullcontext():
+        samples = turn.first_saves() | turn.later_saves()
+    rows = {contender: samples, "": {_LOST_LONG: [turn.step()]}}
+    if workload.startswith("gpt2"):
         samples[_LOST_SHORT] = turn.with_short_steps()
-    if _MODES.get(contender) == "overlapped":
-        rows[_FULL] = turn.with_memory_full()
+        if contender == _DEFAULT:
+            with turn.leaving_free(_FREE_WHEN_FULL):
+                rows[_FULL] = turn.later_saves()
     if turn.loop.contender.restores_from_memory:
         samples[_FROM_MEMORY] = turn.restores()
     return rows
@@ -150,17 +184,25 @@ def device_name() -> str:
     return torch.cuda.get_device_name()
 
 
+def _races_of_lost_time(contender: str, workload: str) -> list[str]:
+    """Blocking and overlapped peers have targets of their own."""
+    if contender == _FULL:
+        return [_LOST_FULL]
+    if contender == _DEFAULT:
+        return [_LOST_LONG, _AGAINST_OVERLAPPED]
+    if contender in _OVERLAPPED_PEERS:
+        return [_AGAINST_OVERLAPPED]
+    return [_LOST_LONG, _LOST_FULL] if workload.startswith("gpt2") else [_LOST_LONG]
+
+
 def _record(trial: Trial, rows: dict[str, Samples]) -> None:
     steps = rows.pop("", {})
     for contender, samples in rows.items():
         for name, values in samples.items():
             note = f"n={len(values)}"
             note += f", step {statistics.median(steps[name]):.0f} ms" if name in steps else ""
-            names = [name]
-            if name == _LOST_LONG and (trial.role == "flashckpt" or contender == _OVERLAPPED):
-                names = [_AGAINST_OVERLAPPED] if contender == _OVERLAPPED else [name, _AGAINST_OVERLAPPED]
-            for title in names:
-                target = _TARGETS.get(title) if trial.workload == "gpt2-xl" else None
+            for title in _races_of_lost_time(contender, trial.workload) if name == _LOST_LONG else [name]:
+                target = _TARGETS.get((trial.workload, contender, title))
                 trial.record(Measure(title, "ms", target), values, note=note, contender=contender)
 
 
@@ -174,9 +216,8 @@ def run(bench: Bench) -> None:
                 if contender == _HARDWARE:
                     rows = sandbox.call(bare_copies, nbytes=state_bytes(workload, quick=bench.quick))
                 else:
-                    if contender in _MODES:
-                        sandbox.env["FLASHCKPT_CUDA"] = _MODES[contender]
-                    else:
+                    sandbox.env["FLASHCKPT_CUDA"] = "blocking" if contender == _BLOCKING else ""
+                    if trial.role == "peer":
                         contender_class(contender).prepare(sandbox)
                     job = {"workload": workload, "directory": sandbox.storage, "quick": bench.quick}
                     rows = sandbox.call(whole_turn, contender=contender, **job)

@@ -93,6 +93,7 @@ def install_runtime(machine, patch):
         "current_stream": current_stream,
         "default_stream": lambda device=None: ExternalStream(index_of(machine, device)),
         "device_count": lambda: 2,
+        "empty_cache": lambda: None,
         "get_allocator_backend": lambda: "native",
         "get_device_name": lambda device=None: "simulated GPU",
         "get_per_process_memory_fraction": lambda device: 1.0,

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -71,6 +72,8 @@ class _Placement(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _QUERIES and (index := _device_of(args[0])) is not None:
             return _QUERIES[function](index)
+        if function in _device._device_constructors() and kwargs.get("device") is None:
+            kwargs["device"] = _device.CURRENT_DEVICE  # as `with torch.device(...)` sets it
         if function is Tensor.pin_memory or kwargs.pop("pin_memory", False):
             return self._pinned(
                 args[0].clone() if function is Tensor.pin_memory else function(*args, **kwargs)
