@@ -1,6 +1,8 @@
 """A slot: one file in shared memory, mapped, reserved in the background and pinned for a GPU."""
 
 import os
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
@@ -16,6 +18,7 @@ from flashckpt.threads import in_background
 PIN_CHUNK = 512 << 20
 """A slot is pinned in pieces of this size. The CUDA driver refuses a transfer that spans two."""
 _MOST_RESERVING_THREADS = 16
+_LONGEST_PAUSE_SECONDS = 0.02
 
 Pinner = Callable[[int, int], Callable[[], None] | None]
 """Pins (address, size). Returns what undoes that, or None if it is refused."""
@@ -31,6 +34,7 @@ class Slot:
         self.path = path
         self.size = size
         self._unpin: Callable[[], None] | None = None
+        self._is_awaited = threading.Event()
         self._pin_was_tried = pinner is not None
         self.file = FileLock(path, create=True)
         os.ftruncate(self.file.fd, size)
@@ -57,16 +61,20 @@ class Slot:
         with ExitStack() as pins:
             for start in range(0, self.size, PIN_CHUNK):
                 length = min(PIN_CHUNK, self.size - start)
-                if self._reservation.wait_for(start + length) or not (
-                    unpin := pinner(self.address + start, length)
-                ):
+                if self._reservation.wait_for(start + length):
+                    return
+                started = time.monotonic()
+                if not (unpin := pinner(self.address + start, length)):
                     return
                 pins.callback(unpin)
+                # Pinning holds up all other CUDA calls. A pause lets training refill the GPU's queue.
+                self._is_awaited.wait(min(time.monotonic() - started, _LONGEST_PAUSE_SECONDS))
             self._unpin = pins.pop_all().close
 
     def hurry(self) -> bool:
         """Help to reserve the slot, and wait for that. Returns whether it is ready."""
         if not self.ready.done():
+            self._is_awaited.set()
             self._reservation.run(self._threads)
         return not self.ready.exception()
 
@@ -83,6 +91,7 @@ class Slot:
         """Wait until the slot is ready. Returns whether a device can write to it."""
         self.require()
         if not self._pin_was_tried:  # it was reserved before the state moved to a device
+            self._is_awaited.set()
             self._pin_was_tried = True
             self._pin_as_reserved(pinner)
         return self._unpin is not None

@@ -113,13 +113,14 @@ class Device:
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Let any thread call CUDA, without spoiling a graph capture or opening a context on device 0."""
-        self._driver.call("cuCtxPushCurrent_v2", self._context)
-        self._driver.call("cuThreadExchangeStreamCaptureMode", byref(mode := c_int(_RELAXED_CAPTURE)))
-        try:
-            yield
-        finally:
-            self._driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
-            self._driver.handle_from("cuCtxPopCurrent_v2")
+        with torch.cuda.device(self.index):  # torch keeps its own record of the current device
+            self._driver.call("cuCtxPushCurrent_v2", self._context)
+            self._driver.call("cuThreadExchangeStreamCaptureMode", byref(mode := c_int(_RELAXED_CAPTURE)))
+            try:
+                yield
+            finally:
+                self._driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+                self._driver.handle_from("cuCtxPopCurrent_v2")
 
     def copy_rows(self, table: int, rows: int, bases: tuple[int, int], permutations: int) -> None:
         """Queue one kernel for a table of copies, adding `bases` to each source and destination.

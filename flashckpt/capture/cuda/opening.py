@@ -1,10 +1,11 @@
 """A process's first use of a device: loading the kernels and running the self-test, in the background."""
 
+import atexit
 import logging
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import cache, partial
 
 import torch
@@ -19,6 +20,8 @@ log = logging.getLogger("flashckpt")
 # A fault in a kernel ends the process, so the self-test cannot vouch for a new one. Only scripts/gpu-check
 # sets this. Once that has passed on a card, this constant and HAND_WRITTEN go.
 _USE_GENERATED_KERNELS = os.environ.get("_FLASHCKPT_GENERATED_KERNELS") == "1"
+
+_EXIT_SECONDS = 10
 
 _opening: dict[int, Future[Device | None]] = {}
 _lock = threading.Lock()
@@ -59,6 +62,7 @@ def start_opening(index: int) -> Future[Device | None]:
     with _lock:
         if index not in _opening:
             _opening[index] = in_background("self-test", partial(_open_and_warn, index))
+            atexit.register(wait, [_opening[index]], _EXIT_SECONDS)  # or CUDA could shut down under it
         return _opening[index]
 
 

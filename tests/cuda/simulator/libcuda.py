@@ -94,7 +94,7 @@ class Library:
         self._parameter_counts.append(entry[1].count(".param .u64"))
 
     def _cuStreamCreateWithPriority(self, stream, flags, priority):
-        stream[0] = self._machine.new_stream(self._machine.device)
+        stream[0] = self._machine.new_stream(self._machine.thread.pushed[-1])
 
     def _cuStreamWaitEvent(self, stream, event, flags):
         self._machine.stream_waits(self._machine.streams[stream or 0], _event(event).work)
@@ -139,7 +139,7 @@ class Library:
 
     def _queue(self, handle, action):
         machine = self._machine
-        assert machine.streams[handle].device == machine.device
+        assert machine.streams[handle].device == machine.thread.pushed[-1]
         machine.queue(machine.streams[handle], lambda mapped=machine.device_memory(): action())  # noqa: B008
 
     def _copy_rows(self, blocks, table, source_base, destination_base, permutations=None):

@@ -74,7 +74,8 @@ class Machine:
 
     @property
     def device(self):
-        return self.thread.pushed[-1] if self.thread.pushed else self.thread.device
+        """torch's current device. It keeps its own record, which a pushed context need not change."""
+        return self.thread.device
 
     def current_stream(self, device=None):
         device = self.device if device is None else device

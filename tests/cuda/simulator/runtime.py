@@ -60,6 +60,14 @@ def install_runtime(machine, patch):
         finally:
             machine.thread.streams = before
 
+    @contextmanager
+    def use_device(index):
+        before, machine.thread.device = machine.thread.device, index
+        try:
+            yield
+        finally:
+            machine.thread.device = before
+
     def synchronize(device=None):
         machine.spoil_graphs()
         for stream in list(machine.streams):
@@ -92,6 +100,7 @@ def install_runtime(machine, patch):
         "current_device": lambda: machine.device,
         "current_stream": current_stream,
         "default_stream": lambda device=None: ExternalStream(index_of(machine, device)),
+        "device": use_device,
         "device_count": lambda: 2,
         "empty_cache": lambda: None,
         "get_allocator_backend": lambda: "native",
