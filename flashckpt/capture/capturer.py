@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from flashckpt.capture.blocking import copy_the_rest
+from flashckpt.capture.change_detection import ChangeDetector, change_detector_for
 from flashckpt.capture.cuda.graphs import track_graph_captures
 from flashckpt.capture.cuda.mover import CudaMover, CudaSources
 from flashckpt.capture.cuda.opening import cuda_device, is_blocking, pin_slot, start_opening
@@ -13,7 +14,6 @@ from flashckpt.capture.fence import fence, fence_later, install_fence, known_opt
 from flashckpt.capture.guard import Guardable
 from flashckpt.capture.host import HostMover
 from flashckpt.capture.layout import Layout, Split
-from flashckpt.capture.sameness import Sameness, sameness_of
 from flashckpt.capture.sources import Sources
 from flashckpt.format.checksums import content_id
 from flashckpt.memory.slot import Pinner, Slot
@@ -87,7 +87,7 @@ class Capturer:
         self._views: dict[int, ModuleView] = {}
         self._last: tuple[Any, Sources, Layout] | None = None
         self._guardable: Guardable | None = None
-        self._sameness: Sameness | None = None
+        self._detector: ChangeDetector | None = None
         self._cuda: list[CudaSources] = []
         if deferred:
             install_fence()
@@ -132,12 +132,12 @@ class Capturer:
         flat = self._walk(state)
         structure = (flat.structure(), self.split)
         is_alike = bool(self._last and structure == self._last[0])
-        if self._last and is_alike and self._sameness and self._sameness.holds_for(flat.tensors):
+        if self._last and is_alike and self._detector and self._detector.is_unchanged(flat.tensors):
             return Plan(flat, *self._last[1:])
-        sources, layout, self._sameness = self._describe(flat), None, None
+        sources, layout, self._detector = self._describe(flat), None, None
         if self._last and is_alike and sources.looks_like(self._last[1]):
             if sources.addresses == self._last[1].addresses:
-                self._sameness = sameness_of(flat.tensors, sources.addresses)
+                self._detector = change_detector_for(flat.tensors, sources.addresses)
                 return Plan(flat, *self._last[1:])
             if sources.aliases == self._last[1].aliases:
                 layout = self._last[2]

@@ -22,7 +22,7 @@ LARGEST_INLINE = 256 << 10
 INLINE_BUDGET = 1 << 20
 _SAMPLE = 64
 
-# Tensors share a part only with others of their share.
+# A replica set is the ranks that hold the same bytes. A part has tensors of only one.
 _REPLICATED, _OWN_SMALL, _OWN_LARGE = "replicated", "own small", "own large"
 
 Rows = NDArray[np.int64]
@@ -60,7 +60,7 @@ class Layout:
         self.inline: list[Box] = []
         """With `start` in the slot."""
         self.samples: dict[str, list[tuple[str, int, int]]] = {}
-        """For each share that other ranks may replicate: each tensor's name, and where its sample lies."""
+        """For each replica set that may have other ranks: each tensor's name, and where its sample lies."""
         self.irregular: list[tuple[Box, int, int]] = []
         """Boxes that torch must copy, with their first rows in the local tensor and offsets in the slot."""
         self.bytes_by_kind: Counter[str] = Counter()
@@ -70,16 +70,16 @@ class Layout:
         self._rows: list[int] = []
         self._sample_rows: list[int] = []
         self.outline = Outline(branches, {}, {})
-        shares = self._sort_into_shares(leaves, split)
-        for share in sorted(shares):
-            self._place_share(share, shares[share], split)
+        boxes_by_set = self._sort_by_replica_set(leaves, split)
+        for replica_set in sorted(boxes_by_set):
+            self._place_boxes(replica_set, boxes_by_set[replica_set], split)
         self.outline_id = add_blob(self.blobs, self.outline)
         self.rows = self._by_device(self._rows)
         self.sample_rows = self._by_device(self._sample_rows)
 
-    def _sort_into_shares(self, leaves: list[Leaf], split: Split) -> dict[str, list[Box]]:
+    def _sort_by_replica_set(self, leaves: list[Leaf], split: Split) -> dict[str, list[Box]]:
         sources = self._sources
-        shares: dict[str, list[Box]] = defaultdict(list)
+        boxes_by_set: dict[str, list[Box]] = defaultdict(list)
         for position, (leaf, size) in enumerate(zip(leaves, sources.sizes, strict=True)):
             first = leaves[sources.aliases.get(position, position)]
             if first is not leaf and (first.is_array, first.shard) == (leaf.is_array, leaf.shard):
@@ -90,18 +90,18 @@ class Layout:
             self.outline.tensors[leaf.name] = TensorEntry(dtype, whole, leaf.kind, leaf.is_array, [])
             self.bytes_by_kind[leaf.kind] += size
             if split.world == 1 or leaf.kind == "replicated":
-                share = _REPLICATED
+                replica_set = _REPLICATED
             else:
-                share = (
+                replica_set = (
                     leaf.shard.share if leaf.shard else _OWN_LARGE if size > LARGEST_INLINE else _OWN_SMALL
                 )
             if leaf.shard:
                 self._replicas[leaf.shard.share] = leaf.shard.replicas
             if size or not leaf.shard:
-                shares[share].append(Box(position, leaf.name, dtype, offset, shape, size))
-        if _OWN_SMALL in shares:
-            shares[_OWN_SMALL] = self._place_inline(shares[_OWN_SMALL])
-        return shares
+                boxes_by_set[replica_set].append(Box(position, leaf.name, dtype, offset, shape, size))
+        if _OWN_SMALL in boxes_by_set:
+            boxes_by_set[_OWN_SMALL] = self._place_inline(boxes_by_set[_OWN_SMALL])
+        return boxes_by_set
 
     def _place_inline(self, boxes: list[Box]) -> list[Box]:
         """Returns the boxes that do not fit. Buffers go first, since they are the likeliest to differ."""
@@ -113,13 +113,15 @@ class Layout:
         placed = {box.tensor for box in self.inline}
         return [box for box in boxes if box.tensor not in placed]
 
-    def _place_share(self, share: str, boxes: list[Box], split: Split) -> None:
-        is_own = share in (_OWN_SMALL, _OWN_LARGE)
+    def _place_boxes(self, replica_set: str, boxes: list[Box], split: Split) -> None:
+        is_own = replica_set in (_OWN_SMALL, _OWN_LARGE)
         # Large own values often turn out to be equal everywhere, and are then shared out too.
-        sharers = split.world if share in (_REPLICATED, _OWN_LARGE) else self._replicas.get(share, 1)
+        sharers = (
+            split.world if replica_set in (_REPLICATED, _OWN_LARGE) else self._replicas.get(replica_set, 1)
+        )
         layouts = cut_into_parts(boxes, part_size_for(sum(box.size for box in boxes), sharers))
         parts = [Part(content_id(layout.header), layout.size, layout.block) for layout in layouts]
-        copiers = range(split.local_ranks) if share == _REPLICATED else [split.local_rank]
+        copiers = range(split.local_ranks) if replica_set == _REPLICATED else [split.local_rank]
         copier = balance((part, copiers) for part in parts)
         for part, layout in zip(parts, layouts, strict=True):
             at = self._allot(part.size, PAGE) if copier[part.id] == split.local_rank else None

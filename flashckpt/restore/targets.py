@@ -13,7 +13,7 @@ from flashckpt.capture.cuda.tables import Table
 from flashckpt.capture.cuda.upload import Uploader
 from flashckpt.errors import DamagedError
 from flashckpt.format.schema import Part, Piece
-from flashckpt.restore.needs import Conversion, Copier, Needs
+from flashckpt.restore.delivery import Conversion, Copier, Delivery
 from flashckpt.restore.view import Stored
 from flashckpt.state.values import TORCH_DTYPES
 
@@ -35,8 +35,8 @@ _Direct = tuple[Copier, int]
 
 class Targets:
     def __init__(self) -> None:
-        self.parts: dict[str, Needs] = {}
-        self.inline: list[tuple[Needs, bytes]] = []
+        self.parts: dict[str, Delivery] = {}
+        self.inline: list[tuple[Delivery, bytes]] = []
         self.tensors: list[Tensor] = []
         self.size = 0
         self._taken: dict[int, list[Tensor]] = defaultdict(list)
@@ -54,12 +54,13 @@ class Targets:
         dtype, pieces = TORCH_DTYPES[first.entry.dtype], first.entry.pieces
         direct = self._direct_way_to(tensor, address, dtype)
         if direct and offset is None and len(pieces) == 1 and pieces[0].shape == tensor.shape:
-            self._needs(first.parts[pieces[0].part]).direct[direct[0]] += (pieces[0].start, direct[1], size)
+            (copier, address), piece = direct, pieces[0]
+            self._delivery(first.parts[piece.part]).direct[copier] += (piece.start, address, size)
             return
         offset = offset or (0,) * tensor.dim()
         covered = sum(
-            self._add_piece(needs, piece, dtype, tensor, offset, direct)
-            for needs, piece in self._pieces(stored, tensor, offset)
+            self._add_piece(delivery, piece, dtype, tensor, offset, direct)
+            for delivery, piece in self._pieces(stored, tensor, offset)
         )
         if covered != tensor.numel():
             raise DamagedError(f"the stored pieces of '{first.name}' do not tile it")
@@ -68,7 +69,7 @@ class Targets:
         """A short cut past `add`, for an untied CPU tensor whose bytes are those at `start`."""
         self.tensors.append(tensor)
         self.size += size
-        self._needs(part).direct[_HOST] += (start, address, size)
+        self._delivery(part).direct[_HOST] += (start, address, size)
 
     def _direct_way_to(self, tensor: Tensor, address: int, stored_dtype: torch.dtype) -> _Direct | None:
         """None if torch must convert the stored bytes."""
@@ -98,28 +99,28 @@ class Targets:
         others.append(tensor)
         return False
 
-    def _needs(self, part: Part) -> Needs:
-        return self.parts.get(part.id) or self.parts.setdefault(part.id, Needs(part))
+    def _delivery(self, part: Part) -> Delivery:
+        return self.parts.get(part.id) or self.parts.setdefault(part.id, Delivery(part))
 
     def _pieces(
         self, stored: list[Stored], tensor: Tensor, offset: tuple[int, ...]
-    ) -> list[tuple[Needs, Piece]]:
+    ) -> list[tuple[Delivery, Piece]]:
         """The distinct pieces that overlap the tensor's box."""
         if (data := stored[0].inline) is not None:
-            self.inline.append((needs := Needs(Part("0", len(data), 0)), data))
-            return [(needs, Piece(0, 0, (0,) * tensor.dim(), stored[0].entry.shape))]
+            self.inline.append((delivery := Delivery(Part("0", len(data), 0)), data))
+            return [(delivery, Piece(0, 0, (0,) * tensor.dim(), stored[0].entry.shape))]
         distinct = {
             piece.offset: (one.parts[piece.part], piece) for one in stored for piece in one.entry.pieces
         }
         return [
-            (self._needs(part), piece)
+            (self._delivery(part), piece)
             for part, piece in distinct.values()
             if all(low < high for low, high in _overlap(piece, offset, tensor.shape))
         ]
 
     def _add_piece(
         self,
-        needs: Needs,
+        delivery: Delivery,
         piece: Piece,
         dtype: torch.dtype,
         tensor: Tensor,
@@ -128,26 +129,28 @@ class Targets:
     ) -> int:
         """Returns how many of the tensor's elements the piece gives."""
         if not piece.shape:
-            needs.conversions.append(Conversion(piece.start, dtype, (), (), tensor.detach()))
+            delivery.conversions.append(Conversion(piece.start, dtype, (), (), tensor.detach()))
             return 1
         (top, bottom), *columns = _overlap(piece, offset, tensor.shape)
         row_size = math.prod(piece.shape[1:]) * dtype.itemsize
         row_zero = piece.start - piece.offset[0] * row_size
         if direct and piece.shape[1:] == tensor.shape[1:] and piece.offset[1:] == offset[1:]:
-            address = direct[1] + (top - offset[0]) * row_size
-            needs.direct[direct[0]] += (row_zero + top * row_size, address, (bottom - top) * row_size)
+            copier, address = direct[0], direct[1] + (top - offset[0]) * row_size
+            delivery.direct[copier] += (row_zero + top * row_size, address, (bottom - top) * row_size)
         else:
             cut = (slice(None), *_slices(columns, piece.offset[1:]))
             for first in range(top, bottom, step := max(1, _LARGEST_CONVERSION // row_size)):
                 last = min(bottom, first + step)
                 target = tensor.detach()[_slices([(first, last), *columns], offset)]
                 shape = (last - first, *piece.shape[1:])
-                needs.conversions.append(Conversion(row_zero + first * row_size, dtype, shape, cut, target))
+                delivery.conversions.append(
+                    Conversion(row_zero + first * row_size, dtype, shape, cut, target)
+                )
         return (bottom - top) * math.prod(high - low for low, high in columns)
 
     def check(self) -> None:
-        for needs in (*self.parts.values(), *(needs for needs, _ in self.inline)):
-            needs.check()
+        for delivery in (*self.parts.values(), *(delivery for delivery, _ in self.inline)):
+            delivery.check()
 
     def finish(self) -> None:
         """Return when all that was delivered is in its tensor."""
@@ -158,19 +161,19 @@ class Targets:
 
     def deliver_snapshot(self, memory: dict[str, memoryview], threads: int) -> None:
         """Deliver the wanted parts that are in `memory`. They must stay as they are until `finish`."""
-        wanted = [(needs, memory[part]) for part, needs in self.parts.items() if part in memory]
+        wanted = [(delivery, memory[part]) for part, delivery in self.parts.items() if part in memory]
         copies: dict[Copier, list[tuple[memoryview, Table]]] = defaultdict(list)
-        for needs, data in wanted:
-            for copier, table in needs.tables_from(0, data).items():
+        for delivery, data in wanted:
+            for copier, table in delivery.tables_from(0, data).items():
                 copies[copier].append((data, table))
         for copier, parts in copies.items():
             copier.copy_snapshot(parts, threads)
-        for needs, data in wanted:
-            needs.convert(0, data, threads)
+        for delivery, data in wanted:
+            delivery.convert(0, data, threads)
 
     def deliver_inline(self) -> None:
-        for needs, data in self.inline:
-            needs.deliver(0, memoryview(bytearray(data)))
+        for delivery, data in self.inline:
+            delivery.deliver(0, memoryview(bytearray(data)))
 
 
 def _overlap(piece: Piece, offset: tuple[int, ...], shape: tuple[int, ...]) -> list[tuple[int, int]]:

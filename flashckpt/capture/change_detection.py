@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Sameness:
+class ChangeDetector:
     """Uses `torch.compile`'s check of type, dtype, device, shape, strides and the conj and neg bits."""
 
     def __init__(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
@@ -22,7 +22,7 @@ class Sameness:
             *compress(tensors, self._is_first), dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
 
-    def holds_for(self, tensors: Sequence[Tensor]) -> bool:
+    def is_unchanged(self, tensors: Sequence[Tensor]) -> bool:
         try:
             return (
                 len(tensors) == len(self._addresses)
@@ -39,12 +39,12 @@ def _notices_changes() -> bool:
     """It is a private part of torch, so it is tried before it is trusted."""
     try:
         tensor = torch.zeros(2, 2, dtype=torch.complex64, device="cpu")
-        sameness = Sameness([tensor], [tensor.data_ptr()])
+        detector = ChangeDetector([tensor], [tensor.data_ptr()])
         changed = [tensor.t(), tensor[:1], tensor.conj(), tensor._neg_view(), tensor.view(torch.float64)]
-        return sameness.holds_for([tensor]) and not any(sameness.holds_for([view]) for view in changed)
+        return detector.is_unchanged([tensor]) and not any(detector.is_unchanged([view]) for view in changed)
     except (AttributeError, RuntimeError, TypeError):
         return False
 
 
-def sameness_of(tensors: Sequence[Tensor], addresses: list[int]) -> Sameness | None:
-    return Sameness(tensors, addresses) if _notices_changes() else None
+def change_detector_for(tensors: Sequence[Tensor], addresses: list[int]) -> ChangeDetector | None:
+    return ChangeDetector(tensors, addresses) if _notices_changes() else None

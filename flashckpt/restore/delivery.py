@@ -63,7 +63,7 @@ class Conversion:
             target[unexpanded].copy_(source[unexpanded])
 
 
-class Needs:
+class Delivery:
     """What is wanted of one part."""
 
     def __init__(self, part: Part) -> None:
