@@ -60,9 +60,8 @@ class _Trial:
         self._plain = _ROWS + np.array([self._state.data_ptr(), 0, 0])
         self._plain_slot, self._plain_state = np.zeros((2, _SIZE), np.uint8)
         for start, at, size in _ROWS:
-            self._plain_slot[at : at + size] = self._plain_state[start : start + size] = self._values[start:][
-                :size
-            ]
+            values = self._values[start : start + size]
+            self._plain_slot[at : at + size] = self._plain_state[start : start + size] = values
 
     def bounce(self) -> None:
         table = self._plain + np.array([0, address_of(self._slot), 0])
@@ -94,9 +93,8 @@ class _Trial:
             steps = (*(stride * size for stride in strides), 1)
             dense = np.lib.stride_tricks.as_strided(self._values[at:], (*shape, size), steps).reshape(-1)
             slot[at : at + len(dense)], state[at : at + len(dense)] = dense, self._values[at:][: len(dense)]
-            rows.append(
-                (uploader.permutations.add(self._state.data_ptr() + at, size, shape, strides), at, len(dense))
-            )
+            logical = uploader.permutations.add(self._state.data_ptr() + at, size, shape, strides)
+            rows.append((logical, at, len(dense)))
         table = np.array(rows) + np.array([0, address_of(self._slot), 0])
         self._save(lambda: Bounce(self._device, uploader.permutations).download(table, 1), slot)
         self._restore(lambda: uploader.copy(self._reversed(np.array(rows)), 1), slot, state)

@@ -4,7 +4,7 @@ import logging
 import mmap
 import threading
 import time
-from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 from torch import Tensor
@@ -17,10 +17,14 @@ from flashckpt.format.parts import round_up
 
 log = logging.getLogger("flashckpt")
 
-# In bytes a second. On an H100's host, pinning ran at 34e9 with huge pages and 9e9 without, and bounce
-# buffers at about 3e9 a thread, up to 22e9.
+# In bytes a second. On an H100's host, pinning and copying ran at 34e9 with huge pages and 9e9 without, and
+# bounce buffers at about 3e9 a thread, up to 22e9.
 _BOUNCE_SPEED_PER_THREAD, _BEST_BOUNCE_SPEED = 3e9, 16e9
 _ENOUGH_TO_JUDGE = 512 << 20
+
+# Each uploader's pinned parts stay mapped until they are unpinned, even if Ctrl-C makes that never.
+# Otherwise the driver would take memory that is mapped there later for the old pages.
+_mapped: dict["Uploader", list[memoryview]] = {}
 
 
 class Uploader:
@@ -30,7 +34,7 @@ class Uploader:
         self.permutations = Permutations()
         self._device = device
         self._bounce = Bounce(device, self.permutations)
-        self._pins: list[tuple[Callable[[], None], memoryview]] = []
+        self._pins = ExitStack()
 
     def address_of_permuted(self, tensor: Tensor) -> int | None:
         if Way.PERMUTING not in self._device.ways:
@@ -54,9 +58,8 @@ class Uploader:
                 rest.append(table)
                 is_worth_pinning = False
             pinned_bytes += table[:, 2].sum() - rest[-1][:, 2].sum()
-            if pinned_bytes >= _ENOUGH_TO_JUDGE and pinned_bytes < bounce_speed * (
-                time.perf_counter() - started
-            ):
+            bounced_by_now = bounce_speed * (time.perf_counter() - started)
+            if _ENOUGH_TO_JUDGE <= pinned_bytes < bounced_by_now:
                 is_worth_pinning = False
         self.copy(np.concatenate(rest), threads)
 
@@ -70,19 +73,18 @@ class Uploader:
         high = int((long[:, 0] + long[:, 2]).max()) // mmap.PAGESIZE * mmap.PAGESIZE
         if 2 * long[:, 2].sum() < high - low:
             return table
-        # The view keeps the pages mapped. Memory mapped later at a pinned address would be taken for them.
-        self._pins.append((self._device.pin(low, high - low, writable=False), part[:]))
+        _mapped.setdefault(self, []).append(part[:])
+        self._pins.callback(self._device.pin(low, high - low, writable=False))
         with self._device.entered():
             self._device.copy_to_device(clip(long, low, high).tolist())
         return np.concatenate([table[~is_long], clip(long, 0, low), clip(long, high, LOGICAL)])
 
     def unpin(self) -> None:
-        while self._pins:
-            self._pins[-1][0]()
-            self._pins.pop()
+        self._pins.close()
+        _mapped.pop(self, None)
 
     def close(self) -> None:
         """Unpinning takes nearly as long as the copy did, so the restore does not wait for it."""
-        if self._pins:
+        if self in _mapped:
             # Not a daemon, or the driver could shut down under it.
             threading.Thread(target=self.unpin, name="flashckpt-unpin", daemon=False).start()
