@@ -9,7 +9,7 @@ SOURCES := pyproject.toml $(filter-out %.cu,$(wildcard native/*))
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed-dev
+test: .venv/installed-dev .tools/cuda/installed
 	scripts/install-test-servers || [ -z "$$CI" ]  # outside CI, tests skip a missing server and say so
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
 
@@ -25,8 +25,14 @@ bench: .venv/installed-bench
 gpu-check: .venv/installed-dev .venv/installed-bench
 	$(BIN)/python scripts/gpu-check $(PARTS)
 
-ptx: .venv/installed-kernels
+ptx: .tools/cuda/installed
 	$(BIN)/python scripts/generate-ptx > flashckpt/capture/cuda/kernels.ptx
+
+# The oldest CUDA 12 compiler, and cuda.h. Inside .venv, a CUDA build of torch would load these in place of its own.
+.tools/cuda/installed: | .venv/torch
+	$(BIN)/pip install --quiet --upgrade --target $(@D) 'nvidia-cuda-runtime-cu12>=12.5' \
+		'nvidia-cuda-nvrtc-cu12==12.0.140; platform_machine == "x86_64"'
+	touch $@
 
 .venv/torch:
 	$(PYTHON) -m venv .venv

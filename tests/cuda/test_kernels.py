@@ -1,11 +1,11 @@
 """The kernels' source, the PTX that ships, and the declarations of the driver's functions."""
 
 import ctypes
+import os
 import platform
 import re
 import subprocess
 import sys
-from importlib.metadata import distribution
 from itertools import product
 from pathlib import Path
 
@@ -18,8 +18,13 @@ from flashckpt.capture.cuda.permutations import Permutations
 from flashckpt.capture.cuda.tables import cut
 
 ROOT = Path(__file__).parents[2]
+TOOLS = ROOT / ".tools" / "cuda"
+needs_tools = pytest.mark.skipif(
+    not (TOOLS.exists() or os.environ.get("CI")), reason="`make test` installs NVRTC and cuda.h"
+)
 
 
+@needs_tools
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="NVRTC 12.0 is installed only on x86-64")
 def test_the_ptx_matches_its_source_and_suits_any_cuda_12_driver():
     generated = subprocess.check_output([sys.executable, ROOT / "scripts/generate-ptx"], text=True)
@@ -101,10 +106,9 @@ def test_what_the_kernel_cannot_permute_is_left_to_torch(tensor):
     assert Permutations().add(4096, tensor.itemsize, tensor.shape, tensor.stride()) is None
 
 
+@needs_tools
 def test_the_driver_is_called_as_cuda_h_declares():
-    header = (
-        distribution("nvidia-cuda-runtime-cu12").locate_file("nvidia/cuda_runtime/include/cuda.h").read_text()
-    )
+    header = (TOOLS / "nvidia/cuda_runtime/include/cuda.h").read_text()
     narrow = re.compile(r"\s*(int|unsigned int|CUdevice|CUresult) \w+")
     for name, types in driver._SIGNATURES.items():
         plain_name = name.removesuffix("_v2")
