@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 SOURCES := pyproject.toml $(filter-out %.cu,$(wildcard native/*))
 
-.PHONY: demo test lint bench gpu-check ptx
+.PHONY: demo test test-libraries lint bench gpu-check ptx
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,9 @@ demo: .venv/installed
 test: .venv/installed-dev .tools/cuda/installed
 	scripts/install-test-servers || [ -z "$$CI" ]  # outside CI, tests skip a missing server and say so
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
+
+test-libraries: .venv/installed-libraries
+	$(BIN)/python -m pytest -n 2 -m libraries tests/states
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

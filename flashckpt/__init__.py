@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from flashckpt.saving.handle import SaveHandle as SaveHandle
     from flashckpt.saving.hook import Committed as Committed
     from flashckpt.state.rng import RNG as RNG
+    from flashckpt.state.shards import Shard as Shard
+    from flashckpt.state.trainable import trainable as trainable
     from flashckpt.storage.pins import pin as pin
     from flashckpt.storage.pins import unpin as unpin
 
@@ -30,12 +32,14 @@ _HOMES = {
     "RNG": "state.rng",
     "Restored": "restore.session",
     "SaveHandle": "saving.handle",
+    "Shard": "state.shards",
     "accumulation_steps": "elastic.batches",
     "async_save": "integrations.torchfile",
     "export": "integrations.exporting",
     "load": "integrations.torchfile",
     "pin": "storage.pins",
     "read": "restore.read",
+    "trainable": "state.trainable",
     "unpin": "storage.pins",
     "wait": "integrations.torchfile",
     "warm_start": "integrations.importing",

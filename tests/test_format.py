@@ -16,10 +16,11 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import flashckpt
 from flashckpt.format import schema
 from flashckpt.format.manifest import FORMAT_VERSION
+from flashckpt.state.types import BY_NAME
 from support.states import assert_same, frozen, stored_steps
 
 SAMPLES = Path(__file__).parent / "formats"
-VERSIONS = range(1, FORMAT_VERSION + 1)
+RELEASED = [1]
 GRID = torch.arange(24.0).view(6, 4)
 
 
@@ -77,7 +78,7 @@ def restore_sample(directory, kind):
     return state["grid"].full_tensor() if kind == "sharded" else frozen(state)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", RELEASED)
 @pytest.mark.parametrize("kind", ["plain", "per-rank", "sharded"])
 def test_a_released_format_loads(cluster, directory, version, kind):
     shutil.copytree(SAMPLES / str(version) / kind, directory)
@@ -108,4 +109,6 @@ def test_the_format_page_lists_every_structure_and_field():
         if isinstance(kind, type) and issubclass(kind, msgspec.Struct) and kind is not msgspec.Struct
     }
     assert documented == structures
+    types = re.search(r"\*\*Types\*\* are (.*?)\n- ", page, re.DOTALL)[1]
+    assert re.findall(r"`(.+?)`", types) == list(BY_NAME)
     assert f"version {FORMAT_VERSION}" in page.splitlines()[0]

@@ -179,7 +179,7 @@ def test_a_half_written_step_is_not_a_step(directory):
 def test_a_newer_format_is_an_error_not_a_fallback(directory):
     save_steps(directory, [1, 2])
     manifest = only(directory / "step-000000002", "*.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     with pytest.raises(CheckpointError, match="Upgrade flashckpt"):
         newest(directory)
 

@@ -10,8 +10,7 @@ from torch import nn
 import flashckpt
 from flashckpt.format.keys import child_name, child_names
 from flashckpt.format.schema import encode_json
-from flashckpt.state.tables import encode_table
-from flashckpt.state.values import decode, encode
+from flashckpt.state.values import decode, encode, encode_table
 
 KEYS = st.one_of(st.text("a-1/%\n\x00 \ud800", max_size=3), st.just("__metadata__"), st.integers(-1, 1))
 

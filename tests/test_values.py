@@ -1,10 +1,10 @@
 """Whatever a state holds comes back exactly, or is refused by name."""
 
-import dataclasses
 import datetime
 import itertools
 import math
 import random
+import threading
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
@@ -206,11 +206,6 @@ def test_rng_resumes_every_generator(directory):
     assert draw() == expected
 
 
-@dataclasses.dataclass
-class Config:
-    size: int = 1
-
-
 def holding_itself():
     values = [torch.ones(1)]
     values.append(values)
@@ -221,13 +216,15 @@ def holding_itself():
     "make",
     [
         lambda: lambda: 1,
-        Config,
+        threading.Lock,
+        object,
         lambda: np.array([object()]),
         lambda: defaultdict(lambda: 0),
-        lambda: torch.eye(2).to_sparse(),
+        lambda: torch.nested.nested_tensor([torch.ones(1)]),
         lambda: torch.empty(2, device="meta"),
         lambda: {torch.ones(1): 1},
-        lambda: nn.LazyLinear(3),
+        lambda: {math.nan: torch.ones(1)},
+        lambda: {torch.ones(1)},
         holding_itself,
         lambda: bytes(1 << 30),
     ],

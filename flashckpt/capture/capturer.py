@@ -17,7 +17,7 @@ from flashckpt.capture.layout import Layout, Split
 from flashckpt.capture.sources import Sources
 from flashckpt.format.checksums import content_id
 from flashckpt.memory.slot import Pinner, Slot
-from flashckpt.state.kinds import Declared, branches_of, leaves_of, replicated_parameters
+from flashckpt.state.kinds import Declared, branches_of, check_structure, leaves_of, replicated_parameters
 from flashckpt.state.modules import ModuleView
 from flashckpt.state.optimizers import state_to_come
 from flashckpt.state.shards import local_part
@@ -111,6 +111,7 @@ class Capturer:
         """Raises if the state could not be saved."""
         sources = self._describe(flat := self._walk(state))
         sources.check(flat)
+        check_structure(flat)
         sizes = [0 if position in sources.aliases else size for position, size in enumerate(sources.sizes)]
         replicated = {}
         if self.split.local_ranks > 1:

@@ -46,7 +46,7 @@ def _optimizer_tensors(flat: Flat) -> dict[int, int]:
         ]
         for value in parameters_of(optimizer) + states:
             if isinstance(value, Tensor):
-                with suppress(RuntimeError):  # it has no storage, and so is not in the state
+                with suppress(RuntimeError, ValueError):  # it is sparse or lazy, and so has no storage
                     owned[local_part(value).data_ptr()] = id(local_part(value))
     return owned
 

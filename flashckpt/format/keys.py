@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Collection, Iterable
+from enum import Enum
 from functools import lru_cache
 from typing import cast
 from urllib.parse import quote, unquote
@@ -19,9 +20,21 @@ _RESERVED_LINE = re.compile(r"\n(-?[0-9]+|__metadata__|)\n")
 def _segment(key: object) -> str:
     if type(key) is int:
         return str(key)
-    if not isinstance(key, str):
-        return "%~" + quote(repr(key), safe="(),.' ")
-    return _text_segment(key)
+    if type(key) is str:
+        return _text_segment(key)
+    if isinstance(key, Enum):
+        return _segment(key.value)
+    if isinstance(key, str):
+        return _text_segment(str.__str__(key))
+    return "%~" + quote(repr(_without_classes(key)), safe="(),.' ")
+
+
+def _without_classes(key: object) -> object:
+    """A key as a reader gets it, who must find the same name."""
+    if isinstance(key, Enum):
+        return _without_classes(key.value)
+    is_tuple = isinstance(key, tuple) and (type(key) is tuple or hasattr(key, "_fields"))
+    return tuple(map(_without_classes, cast(tuple[object], key))) if is_tuple else key
 
 
 @lru_cache(maxsize=256)  # every save spells the same few keys, such as "lr", many times

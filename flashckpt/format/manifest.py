@@ -7,7 +7,7 @@ from flashckpt.format.checksums import content_id
 from flashckpt.format.schema import Manifest, encode_json
 from flashckpt.format.snapshots import decode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LARGEST_MANIFEST = 1 << 30
 
 
@@ -40,6 +40,6 @@ def decode_manifest(data: bytes, path: str) -> Manifest:
             "flashckpt reads. Upgrade flashckpt."
         )
     envelope = decode(data, _Envelope, path)
-    if version != FORMAT_VERSION or content_id(memoryview(envelope.body)) != envelope.checksum:
+    if version < 1 or content_id(memoryview(envelope.body)) != envelope.checksum:
         raise DamagedError(f"{path} is damaged: it fails its checksum")
     return decode(envelope.body, Manifest, path)

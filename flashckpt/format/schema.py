@@ -1,4 +1,4 @@
-"""The structures of format 1. docs/format.md describes them."""
+"""The stored structures. docs/format.md describes them."""
 
 from typing import Annotated, Any, Literal
 

@@ -15,13 +15,12 @@ from torch.distributed.checkpoint import (
     StorageReader,
     StorageWriter,
 )
-from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.staging import AsyncStager
 
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.errors import CheckpointError, StateError, UsageError, listed
 from flashckpt.format.keys import ROOT, child_name
-from flashckpt.integrations.trees import put_back
+from flashckpt.integrations.trees import is_dropped_by_dcp, put_back, unflatten
 from flashckpt.restore.session import Restored
 from flashckpt.saving.handle import SaveHandle
 
@@ -33,14 +32,13 @@ def _with_text_keys(value: Any) -> Any:
     return list(map(_with_text_keys, value)) if type(value) is list else value
 
 
-def _empty_dicts(name: str, value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        nested = [
-            found for key, child in value.items() for found in _empty_dicts(child_name(name, key), child)
-        ]
-        yield from nested
-        if all(child_name(name, key) in nested for key in value):
-            yield name
+def _never_stored(name: str, value: Any) -> Iterator[str]:
+    if is_dropped_by_dcp(value):
+        yield name
+    if isinstance(value, dict | list):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(child, dict | list):
+                yield from _never_stored(child_name(name, key), child)
 
 
 def _finished(value: Any) -> Any:
@@ -97,8 +95,8 @@ class FlashWriter(_Unplanned, StorageWriter, AsyncStager):
         _check_planner(planner, DefaultSavePlanner)
         is_asynchronous = self._is_staged
         if not is_asynchronous:
-            flat = planner.state_dict
-            self.stage(unflatten_state_dict(flat, planner.mappings) if planner.flatten_state_dict else flat)
+            leaves = planner.state_dict.items()
+            self.stage(unflatten((planner.mappings.get(key, (key,)), value) for key, value in leaves))
         self._is_staged = False
         assert self.handle
         if is_asynchronous:
@@ -148,7 +146,7 @@ class FlashReader(_Unplanned, StorageReader):
     def read_data(self, plan: LoadPlan, planner: Any) -> Any:
         _check_planner(planner, DefaultLoadPlanner)
         state = _with_text_keys(planner.original_state_dict)
-        never_stored = set(_empty_dicts(ROOT, state))
+        never_stored = set(_never_stored(ROOT, state))
         self.restored = restored = self._checkpointer.restore(state, step=self._step, strict=False)
         if restored:
             missing = [name for name in restored.missing if name not in never_stored]

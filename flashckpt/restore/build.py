@@ -1,37 +1,76 @@
 """Making new values from a checkpoint. Their tensors are filled later, with the rest of the targets."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from flashckpt.format.keys import child_name
 from flashckpt.memory.mapping import HUGE_PAGE, prefer_huge_pages
 from flashckpt.restore.targets import Targets
 from flashckpt.restore.view import ABSENT, Stored, View
-from flashckpt.state.containers import TYPE_NAMES, items_of, rebuild
-from flashckpt.state.optimizers import PARTITIONED
-from flashckpt.state.shards import is_sharded, local_part, shard_of
-from flashckpt.state.values import TORCH_DTYPES, decode, is_tensor_like_array
+from flashckpt.state.containers import Type
+from flashckpt.state.optimizers import PARAMETERS, PARTITIONED
+from flashckpt.state.shards import Shard, is_sharded, local_part, region_of
+from flashckpt.state.types import BY_NAME, QUANTIZED, SINGLE, SPARSE, type_of
+from flashckpt.state.values import (
+    TORCH_DTYPES,
+    children_of,
+    decode,
+    decode_keys,
+    is_tensor_like_array,
+    join_plain,
+)
 
 Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
 def on_host(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def children_of(live: Any) -> dict[Any, Any]:
-    return items_of(live) if type(live) in TYPE_NAMES or isinstance(live, dict) else {}
+def on_device(device: torch.device) -> Allocator:
+    return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
+
+
+class Pending:
+    """A value that can be made only once the targets are filled, such as a sparse tensor."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+
+    @cached_property
+    def value(self) -> Any:
+        return self._make()
+
+
+def resolved(value: Any) -> Any:
+    return value.value if type(value) is Pending else value
+
+
+def resolved_parts(parts: Any) -> Any:
+    if type(parts) is dict:
+        return {key: resolved(child) for key, child in parts.items()}
+    return list(map(resolved, parts)) if type(parts) is list else parts
+
+
+def when_ready(make: Callable[[Any], Any], parts: Any, *, is_late: bool = False) -> Any:
+    """`make(parts)`, now if that is possible."""
+    if is_late or Pending in map(type, parts.values() if type(parts) is dict else parts):
+        return Pending(lambda: make(resolved_parts(parts)))
+    return make(parts)
 
 
 class Builder:
-    def __init__(self, view: View) -> None:
+    """It knows no classes, so objects come back as plain values."""
+
+    def __init__(self, view: View, targets: Targets | None = None) -> None:
         self.view = view
-        self.targets = Targets()
+        self.targets = targets or Targets()
         self.overwritten: set[str] = set()
         """The names whose live tensors are filled in place."""
         self._claims: dict[int, tuple[str, str]] = {}
@@ -71,53 +110,92 @@ class Builder:
         source, other = self._claims.setdefault(address, (stored[0].name, name))
         return other if address and source != stored[0].name else None
 
-    def build(self, name: str, live: Any = ABSENT, allocate: Allocator = on_host) -> Any:
-        """The stored value. Wherever `live` has a tensor that fits, that tensor is reused."""
+    def source_of(self, live: Any) -> str | None:
+        """The stored tensor that will fill this one's memory, if any will."""
+        address = local_part(live).data_ptr() if is_fillable(live) else 0
+        return self._claims[address][0] if address and address in self._claims else None
+
+    def build(
+        self, name: str, live: Any = ABSENT, allocate: Allocator = on_host, refill: bool = False
+    ) -> Any:
+        """The stored value. Wherever `live` has a tensor that fits, that tensor is reused.
+
+        With `refill`, so are its containers and objects.
+        """
         view = self.view
-        if live is not ABSENT and view.keeps_live(name):
-            return live
-        if self.fill_if_plain(name, live):
+        if self.fill_if_plain(name, live) or (live is not ABSENT and view.keeps_live(name)):
             return live
         if stored := view.tensor(name, live):
             return self._tensor(name, stored, live, allocate)
         if not (branch := view.branch(name)):
-            return view.value(name, live)
+            return self._value(name, view.encoded(name, live), live, refill)
         if branch.type == "optimizer":
             return self._state_dict(name, children_of(live), allocate)
-        lives = children_of(live)
-        keys = dict.fromkeys(decode(branch.keys))
-        items = {key: self.build(child_name(name, key), lives.get(key, ABSENT), allocate) for key in keys}
-        return rebuild(branch.type, items, decode(branch.extra))
+        entry = BY_NAME[branch.type]
+        if isinstance(live, Tensor) and allocate is on_host and not live.is_cpu:
+            allocate = on_device(live.device)
+        # A sparse tensor's indices may be shared, and a quantized one gives out only copies.
+        lives = {0: live} if entry is SINGLE else {} if entry in (SPARSE, QUANTIZED) else children_of(live)
+        refill = refill and not entry.reads_tensors
+        parts = {
+            key: self.build(child_name(name, plain), lives.get(key, ABSENT), allocate, refill)
+            for plain, key in zip(decode_keys(branch.keys), self._keys(name, branch.keys), strict=True)
+        }
+        children = parts if entry.form == "mapping" else list(parts.values())
+        return self._join(name, entry, children, branch.extra, live, refill)
+
+    def keys(self, name: str, *, union: bool = False) -> list[Any]:
+        """Of a stored container, as plain values."""
+        return list(decode_keys(branch.keys)) if (branch := self.view.branch(name, union=union)) else []
+
+    def _keys(self, name: str, encoded: list[Any]) -> list[Any]:
+        return decode_keys(encoded)
+
+    def _value(self, name: str, encoded: Any, live: Any, refill: bool) -> Any:
+        return decode(encoded)
+
+    def _join(self, name: str, entry: Type, parts: Any, extra: Any, live: Any, refill: bool) -> Any:
+        is_late = entry.reads_tensors and not entry.plain
+        return when_ready(lambda ready: join_plain(entry, ready, decode(extra)), parts, is_late=is_late)
 
     def group_keys(self, optimizer: str) -> list[list[Any]]:
         """The stored keys of the parameters in each of an optimizer's groups."""
         groups = child_name(optimizer, "param_groups")
         return [self.keys(child_name(child_name(groups, number), "params")) for number in self.keys(groups)]
 
-    def keys(self, name: str, *, union: bool = False) -> list[Any]:
-        if not (branch := self.view.branch(name, union=union)):
-            return []
-        return list(branch.keys) if set(map(type, branch.keys)) <= {str, int} else decode(branch.keys)
-
-    def _state_dict(self, name: str, live: dict[Any, Any], allocate: Allocator) -> dict[str, Any]:
+    def _state_dict(self, name: str, live: dict[Any, Any], allocate: Allocator) -> Any:
         """An optimizer that was saved by names, as its own `state_dict` would give it."""
-        groups: list[dict[str, Any]] = []
-        positions: dict[Any, int] = {}
-        for number, keys in enumerate(self.group_keys(name)):
-            group = child_name(child_name(name, "param_groups"), number)
-            members = [positions.setdefault(key, len(positions)) for key in keys]
-            groups.append(
-                {
-                    key: members if key == "params" else self.build(child_name(group, key))
-                    for key in self.keys(group)
-                }
-            )
-        states, lives = child_name(name, "state"), children_of(live.get("state"))
+        members = self.group_keys(name)
+        labels = self._labels(name, members, live)
+        groups = []
+        for number, keys in enumerate(members):
+            group, own = child_name(child_name(name, "param_groups"), number), [labels[key] for key in keys]
+            settings = {
+                k: own if k == "params" else self.build(child_name(group, k)) for k in self.keys(group)
+            }
+            groups.append(when_ready(dict, settings))
+        states = child_name(name, "state")
+        lives = {str(label): state for label, state in children_of(live.get("state")).items()}
         state = {
-            positions[key]: self.build(child_name(states, key), lives.get(positions[key], ABSENT), allocate)
+            labels[key]: self.build(child_name(states, key), lives.get(str(labels[key]), ABSENT), allocate)
             for key in self.keys(states, union=self.view.has_value(child_name(name, PARTITIONED)))
         }
-        return {"state": state, "param_groups": groups}
+        parts = {"state": when_ready(dict, state), "param_groups": when_ready(list, groups)}
+        return when_ready(dict, parts | self.other_entries(name, live))
+
+    def _labels(self, name: str, members: list[list[Any]], live: dict[Any, Any]) -> dict[Any, Any]:
+        """What stands for each stored parameter in the state dict."""
+        return {
+            key: number for number, key in enumerate(dict.fromkeys(key for keys in members for key in keys))
+        }
+
+    def other_entries(self, optimizer: str, live: dict[Any, Any]) -> dict[Any, Any]:
+        """What a stored optimizer's state dict has besides its state and groups."""
+        return {
+            key: self.build(child_name(optimizer, key), live.get(key, ABSENT))
+            for key in self.keys(optimizer)
+            if key not in ("state", "param_groups", PARAMETERS, PARTITIONED)
+        }
 
     def _tensor(self, name: str, stored: list[Stored], live: Any, allocate: Allocator) -> Any:
         entry = stored[0].entry
@@ -126,35 +204,39 @@ class Builder:
             tensor = torch.from_numpy(live)
         else:
             tensor = live
-        fits = is_fillable(tensor) and tensor.shape == entry.shape and tensor.dtype == dtype
+        fits = is_fillable(tensor) and tensor.shape == entry.shape
+        fits = fits and (tensor.dtype == dtype or is_sharded(tensor))
         if fits and not self.claim(name, stored, tensor):
             self.fill(name, stored, tensor)
             return live
         if (key := (stored[0].name, allocate)) not in self._made:  # so that tied tensors stay tied
             if fits and live is tensor:
-                tensor = torch.empty_like(live)
+                tensor = (
+                    live.beside(torch.empty_like(live.tensor))
+                    if type(live) is Shard
+                    else torch.empty_like(live)
+                )
             else:
                 tensor = allocate(entry.shape, dtype)
                 tensor = on_host(entry.shape, dtype) if entry.is_array else tensor
-            if is_fillable(live) and not (fits or entry.is_array):
+            if isinstance(live, Tensor) and is_fillable(live) and not (fits or entry.is_array):
                 tensor = tensor.to(live.device)
             if (local := local_part(tensor)).is_cpu and local.nbytes > HUGE_PAGE:
                 prefer_huge_pages(local.data_ptr(), local.nbytes)
             self._target(stored, tensor)
+            if type(live) is nn.Parameter and tensor.is_floating_point():
+                tensor = nn.Parameter(tensor, live.requires_grad)
             self._made[key] = tensor.numpy() if entry.is_array else tensor
         return self._made[key]
 
     def _target(self, stored: list[Stored], tensor: Any) -> None:
         if is_sharded(tensor):
-            self.targets.add(stored, local_part(tensor), shard_of(tensor).offset)
+            self.targets.add(stored, local_part(tensor), region_of(tensor).offset)
         else:
             self.targets.add(stored, tensor)
 
 
 def is_fillable(value: Any) -> bool:
-    if type(value) not in _PLAIN_TENSORS:
-        if is_sharded(value):
-            return is_fillable(local_part(value))
-        if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
-            return False
-    return value.layout == torch.strided and bool(value.data_ptr() or not value.numel())
+    if is_sharded(value):
+        return is_fillable(local_part(value))
+    return isinstance(value, Tensor) and not type_of(value) and bool(value.data_ptr() or not value.numel())

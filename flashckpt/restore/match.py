@@ -1,6 +1,5 @@
 """Matching a live state to a checkpoint. Nothing changes until the fill, and then `apply`."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, MutableMapping
 from functools import partial
 from typing import Any
@@ -11,33 +10,54 @@ from torch.optim import Optimizer
 
 from flashckpt.errors import listed
 from flashckpt.format.keys import ROOT, child_name, child_names
-from flashckpt.restore.build import Builder, is_fillable
-from flashckpt.restore.optimizers import OptimizerMatch
-from flashckpt.restore.view import View
-from flashckpt.state.containers import SEQUENCES, TYPE_NAMES, is_stateful, items_of
-from flashckpt.state.modules import view_of, without_wrappers
-from flashckpt.state.optimizers import ParameterNames, is_plain_optimizer
+from flashckpt.restore.build import Allocator, is_fillable, on_host, resolved, when_ready
+from flashckpt.restore.modules import ModuleMatch
+from flashckpt.restore.objects import ObjectBuilder
+from flashckpt.restore.optimizers import OptimizerMatch, labels_in
+from flashckpt.restore.targets import Targets
+from flashckpt.restore.view import ABSENT, Stored, View
+from flashckpt.state.containers import Type, is_stateful
+from flashckpt.state.optimizers import ModuleEntries, ParameterNames, has_standard_form, is_plain_optimizer
+from flashckpt.state.rng import RNG
 from flashckpt.state.shards import is_sharded
-from flashckpt.state.values import TORCH_DTYPES, holds_live
+from flashckpt.state.trainable import Trainable
+from flashckpt.state.types import BY_CLASS, BY_NAME, TENSOR_TYPES, UNINITIALIZED, type_of
+from flashckpt.state.values import TORCH_DTYPES, children_of, descendants, holds_live, is_live
 
 
-class Match(Builder):
-    def __init__(self, view: View, state: MutableMapping[Any, Any], *, strict: bool) -> None:
-        super().__init__(view)
-        self.strict = strict
-        self.missing: list[str] = []
-        self.mismatched: list[str] = []
+def _has_identity(value: Any) -> bool:
+    """Whether other code refers to it, so that a copy cannot take its place."""
+    return value.requires_grad if isinstance(value, Tensor) and not is_sharded(value) else is_live(value)
+
+
+class Match(ObjectBuilder):
+    is_foreign = False
+    """Whether another program wrote the checkpoint."""
+
+    def __init__(self, view: View, state: Any, *, strict: bool, targets: Targets | None = None) -> None:
+        super().__init__(view, state, targets, strict=strict)
+        self.casts = self.is_foreign or not strict
         self.left_over: list[str] = []
         """Stored names that this rank has no use for. Another rank may."""
+        self.rejected: list[str] = []
+        """After `apply`: stored names that a module's own loading was offered, and had no use for."""
         self.used: set[str] = set()
-        self.actions: list[Callable[[], object]] = []
-        self._names = ParameterNames()
-        self._modules: set[str] = set()
-        self._resizable: set[str] = set()
-        self._optimizers: list[tuple[str, Optimizer]] = []
+        self.modules: list[ModuleEntries] = []
+        self.module_names: set[str] = set()
+        self.self_loaded: set[str] = set()
+        """Names of entries whose module loads them itself, and so may give them any shape."""
+        self.trials: list[Callable[[], object]] = []
+        """Loads that alone can tell whether the checkpoint fits. They run first, and can be undone."""
+        self.backups: list[Any] = []
+        """The tensors that trials write, besides the targets."""
+        self._optimizers: list[tuple[str, Optimizer, Any]] = []
+        self._last_actions: list[Callable[[], object]] = []
         self._mapping(ROOT, state)
-        for name, optimizer in self._optimizers:
-            OptimizerMatch(self, name, optimizer, self._names.keys_for(optimizer))
+        names = ParameterNames(self.modules)
+        for name, optimizer, state_dict in self._optimizers:
+            OptimizerMatch(self, name, optimizer, state_dict, names)
+        lives = self.targets.tensors + self.backups if self.trials and strict else []
+        self._undo = [(live, live.detach().to("cpu", copy=True)) for live in lives]
 
     def problems(self, unexpected: list[str]) -> str:
         """Why this state cannot be restored, if it cannot."""
@@ -52,130 +72,189 @@ class Match(Builder):
 
     def apply(self) -> None:
         torch.autograd.graph.increment_version(self.targets.tensors)
-        for action in self.actions:
+        try:
+            for trial in self.trials:
+                trial()
+        except Exception:
+            for live, values in self._undo:
+                if live.shape == values.shape:
+                    live.detach().copy_(values)
+            raise
+        for action in self.actions + self._last_actions:
             action()
-        self.actions.clear()  # they refer back to this, which would leave it all to the garbage collector
+        # They refer back to this, which would leave it all to the garbage collector.
+        self.trials, self.actions, self._undo = [], [], []
+
+    def wants(self, name: str) -> bool:
+        return True
 
     def leave(self, parent: str, keys: Iterable[Any]) -> None:
         names = (child_name(parent, key) for key in keys)
-        self.left_over += [name for name in names if not self.view.is_personal(name)]
+        self.left_over += [name for name in names if self.wants(name) and not self.view.is_personal(name)]
 
-    def _match(self, name: str, live: Any) -> Any:
+    def build(
+        self, name: str, live: Any = ABSENT, allocate: Allocator = on_host, refill: bool = False
+    ) -> Any:
+        if self.fill_if_plain(name, live):
+            return live
+        if type(live) not in BY_CLASS and live is not ABSENT and _has_identity(live):
+            is_tensor = isinstance(live, Tensor) or is_sharded(live)
+            if refill if is_tensor else self.view.branch(name) or self.view.encoded(name, live) is not None:
+                return Match.match(self, name, live)
+        return super().build(name, live, allocate, refill)
+
+    def match(self, name: str, live: Any) -> Any:
         """Returns what should stand in `live`'s place."""
         if self.fill_if_plain(name, live) or self.view.keeps_live(name):
             return live
+        if name in self.self_loaded:
+            return self.build(name, live)
         if isinstance(live, Tensor) or is_sharded(live):
-            return self._live_tensor(name, live)
+            return self.match_tensor(name, live)
         if not self.view.has(name):
             self.missing.append(name)
-        elif isinstance(live, nn.Module):
-            self._module(name, live)
-        elif is_plain_optimizer(live):
-            self._optimizers.append((name, live))
+        elif isinstance(live, nn.Module | Trainable):
+            ModuleMatch(self, name, live)
         elif is_stateful(live):
-            self.actions.append(partial(live.load_state_dict, self.build(name, live.state_dict())))
-        elif not holds_live(live) or self._is_optimizer(name):
-            return self._replace(live, self.build(name, live))
-        elif not self._is_container(name):
-            self.mismatched.append(
-                f"{name}: a {type(live).__name__} of tensors here, but not in the checkpoint"
-            )
-        elif TYPE_NAMES.get(type(live)) in SEQUENCES:
-            return self._sequence(name, live)
+            self._object(name, live)
+        elif entry := self._entry_if_matched_by_key(name, live):
+            return self._container(name, entry, live)
         else:
-            self._mapping(name, items_of(live))
+            return self.build(name, live, refill=True)
         return live
+
+    def _object(self, name: str, live: Any) -> None:
+        if is_plain_optimizer(live):
+            return self._optimizers.append((name, live, None))
+        self.live_values.append(state_dict := live.state_dict())
+        is_optimizer = self._is_optimizer(name) or (self.is_foreign and "param_groups" in self.keys(name))
+        if isinstance(live, Optimizer) and is_optimizer and has_standard_form(state_dict, live):
+            return self._optimizers.append((name, live, state_dict))
+        stored = self.state_dict_for(name, state_dict)
+        # Generators come last, since other objects may draw from them as they load.
+        actions = self._last_actions if isinstance(live, RNG) else self.actions
+        actions.append(lambda: live.load_state_dict(resolved(stored)))
+
+    def state_dict_for(self, name: str, live: Any) -> Any:
+        return self.build(name, live)
 
     def _is_optimizer(self, name: str) -> bool:
         return (branch := self.view.branch(name)) is not None and branch.type == "optimizer"
 
-    def _is_container(self, name: str) -> bool:
-        return self.view.branch(name) is not None
+    def _labels(self, name: str, members: list[list[Any]], live: dict[Any, Any]) -> dict[Any, Any]:
+        return labels_in(self, name, members, live) or super()._labels(name, members, live)
 
-    def _live_tensor(self, name: str, live: Any) -> Any:
-        if not (stored := self.view.tensor(name, live)):
-            if self.view.has(name):
-                self.mismatched.append(f"{name}: a tensor here, but not in the checkpoint")
-            else:
-                self.missing.append(name)
-            return live
-        entry = stored[0].entry
-        if not is_fillable(live):
-            if nn.parameter.is_lazy(live):
-                return self.build(name)
+    def _entry_if_matched_by_key(self, name: str, live: Any) -> Type | None:
+        """Containers of tensors must have the stored keys. A list may take the stored length."""
+        entry = type_of(live)
+        if not (entry and entry.is_matched_by_key and holds_live(live)) or self._is_optimizer(name):
+            return None
+        is_resized = entry.form == "sequence" and len(live) != len(self.keys(name))
+        return None if is_resized and not any(map(_has_identity, descendants(live))) else entry
+
+    def match_tensor(self, name: str, live: Any) -> Any:
+        stored = self.view.tensor(name, live)
+        if not stored and not self.view.has(name):
+            self.missing.append(name)
+        elif not stored or (not is_sharded(live) and type_of(live)):
+            return self._composite_tensor(name, stored, live)
+        elif not is_fillable(live):
             self.mismatched.append(
                 f"{name}: it has no dense memory to fill (after the meta device, call to_empty)"
             )
-        elif live.shape != entry.shape:
-            if name in self._resizable:
-                return self.build(name, live)  # the module's own loading decides
-            self.mismatched.append(f"{name}: shape {tuple(live.shape)} here, {entry.shape} in the checkpoint")
-        elif self.strict and live.dtype != TORCH_DTYPES[entry.dtype]:
-            self.mismatched.append(f"{name}: {live.dtype} here, torch.{entry.dtype} in the checkpoint")
+        elif not self._has_shape(name, live, stored[0].entry.shape):
+            pass
+        elif not self.casts and live.dtype != TORCH_DTYPES[dtype := stored[0].entry.dtype]:
+            self.mismatched.append(f"{name}: {live.dtype} here, torch.{dtype} in the checkpoint")
         elif not (other := self.claim(name, stored, live)):
             self.fill(name, stored, live)
         elif not self._in_module(name):
-            return self.build(name, live)  # a new tensor takes its place
+            return super().build(name, live)  # a new tensor takes its place
         elif not self._in_module(other):  # between modules the first is loaded, and they stay tied
             self.mismatched.append(f"{other}: it shares memory with {name} here, but not in the checkpoint")
         return live
 
-    def _in_module(self, name: str) -> bool:
-        return name.rpartition("/")[0] in self._modules
+    def _has_shape(self, name: str, live: Any, shape: tuple[int, ...]) -> bool:
+        if not (fits := live.shape == shape):
+            self.mismatched.append(f"{name}: shape {tuple(live.shape)} here, {shape} in the checkpoint")
+        return fits
 
-    def _children(self, name: str, lives: MutableMapping[Any, Any]) -> dict[Any, Any]:
-        """Returns the children to replace."""
-        self.leave(name, (key for key in self.keys(name) if key not in lives))
-        self.used.update(children := child_names(name, lives))
-        return {
-            key: new
-            for child, (key, live) in zip(children, lives.items(), strict=True)
-            if (new := self._match(child, live)) is not live
-        }
+    def _composite_tensor(self, name: str, stored: list[Stored], live: Any) -> Any:
+        """Where either side is sparse, quantized, a wrapper subclass, or not yet initialized."""
+        is_lazy, branch = nn.parameter.is_lazy(live), self.view.branch(name)
+        if stored:
+            shape = stored[0].entry.shape
+        elif branch and BY_NAME.get(branch.type) in TENSOR_TYPES and not is_sharded(live):
+            shape = tuple(self.build(child_name(name, "shape")))
+        else:
+            encoded = None if branch else self.view.encoded(name)
+            if not (is_lazy and isinstance(encoded, dict) and encoded["type"] == UNINITIALIZED.name):
+                self.mismatched.append(f"{name}: a tensor here, but not in the checkpoint")
+            return live
+        if not (is_lazy or self._has_shape(name, live, shape)):
+            return live
+        new = super().build(name, ABSENT if is_lazy else live)
+        if self._in_module(name) or not (is_lazy or live.requires_grad):
+            return new
+        self.copy_later(live, new)
+        return live
+
+    def copy_later(self, live: Any, new: Any) -> None:
+        if new is not live:
+            self.actions.append(lambda: _copy_into(live, resolved(new)))
+
+    def _in_module(self, name: str) -> bool:
+        return name.rpartition("/")[0] in self.module_names
+
+    def children(self, name: str, lives: MutableMapping[Any, Any]) -> dict[Any, Any]:
+        """Match each live child. Returns those to replace."""
+        self.used.update(names := child_names(name, lives))
+        children: Iterable[tuple[str, tuple[Any, Any]]] = zip(names, lives.items(), strict=True)
+        if (self.view.world or 1) > 1 and name not in self.module_names:
+            # A `load_state_dict` may be a collective, so all ranks call them in one order.
+            order = {child: at for at, child in enumerate(child_names(name, self.view.first_rank_keys(name)))}
+            children = sorted(children, key=lambda child: (order.get(child[0], len(order)), child[0]))
+        return {key: new for child, (key, live) in children if (new := self.match(child, live)) is not live}
+
+    def _by_key(self, name: str, lives: MutableMapping[Any, Any]) -> dict[Any, Any]:
+        """Returns the children to replace. DCP makes every key text, so "1" stands for 1 and the reverse."""
+        stored = self.keys(name)
+        if all(key in lives for key in stored):
+            return self.children(name, lives)
+        own = set(child_names(name, lives))
+        others = {str(key): key for key in stored if child_name(name, key) not in own}
+        known = set(child_names(name, stored))
+        spelled = {key if child_name(name, key) in known else others.pop(str(key), key): key for key in lives}
+        taken = set(child_names(name, spelled))
+        self.leave(name, (key for key in stored if child_name(name, key) not in taken))
+        replaced = self.children(name, {key: lives[live_key] for key, live_key in spelled.items()})
+        return {spelled[key]: new for key, new in replaced.items()}
 
     def _mapping(self, name: str, live: MutableMapping[Any, Any]) -> None:
-        for key, new in self._children(name, live).items():
-            self.actions.append(partial(live.__setitem__, key, new))
+        for key, new in self._by_key(name, live).items():
+            self.actions.append(partial(_set_item, live, key, new))
 
-    def _sequence(self, name: str, live: Any) -> Any:
-        if not (replaced := self._children(name, lives := items_of(live))):
+    def _container(self, name: str, entry: Type, live: Any) -> Any:
+        if not self.view.branch(name):
+            self.mismatched.append(
+                f"{name}: a {type(live).__name__} of tensors here, but not in the checkpoint"
+            )
             return live
-        if isinstance(live, tuple):
-            return tuple((lives | replaced).values())
-        self.actions += [partial(live.__setitem__, index, new) for index, new in replaced.items()]
-        return live
-
-    def _replace(self, live: Any, new: Any) -> Any:
-        """A mutable container is refilled, since the caller may hold it under another name."""
-        if type(live) is not type(new) or type(live) not in TYPE_NAMES or isinstance(live, tuple):
-            return new
-        if TYPE_NAMES[type(live)] in SEQUENCES:
-            self.actions += [live.clear, partial(live.extend, new)]
+        if not (replaced := self._by_key(name, lives := children_of(live))):
             return live
-        lives = items_of(live)
-        children = dict(items_of(new))
-        for key in [key for key, child in children.items() if type(child) in TYPE_NAMES]:
-            children[key] = self._replace(lives.get(key), children[key])
-        if self.strict:
-            self.actions.append(lives.clear)
-        update = dict.update if type(lives) is Counter else type(lives).update  # a Counter's own would add
-        self.actions.append(partial(update, lives, children))
-        return live
+        parts = {**lives, **replaced} if entry.form == "mapping" else list((lives | replaced).values())
+        if self.refill(entry, live, parts):
+            return live
+        extra = type(live) if entry.class_from else entry.extra and entry.extra(live)
+        return when_ready(lambda ready: self._new(entry, ready, extra), parts)
 
-    def _module(self, name: str, module: nn.Module) -> None:
-        module_view, keys, lives = view_of(module)
-        self._names.add(name, keys, lives)
-        self._modules.add(name)
-        stored = self.keys(name)
-        if keys and set(keys).isdisjoint(stored):  # perhaps the plain state dict of a wrapped module
-            spelled = {without_wrappers(key): key for key in stored if isinstance(key, str)}
-        else:
-            spelled = {}
-        by_stored_key = {spelled.get(key, key): live for key, live in zip(keys, lives, strict=True)}
-        self._resizable.update(
-            child_name(name, spelled.get(key, key)) for key in module_view.resizable_keys()
-        )
-        replaced = self._children(name, by_stored_key)
-        if module_view.needs_load():
-            values = dict(zip(keys, (by_stored_key | replaced).values(), strict=True))
-            self.actions.append(partial(module_view.load, values))
+
+def _set_item(container: Any, key: Any, value: Any) -> None:
+    container[key] = resolved(value)
+
+
+@torch.no_grad()
+def _copy_into(live: Any, values: Tensor) -> None:
+    if nn.parameter.is_lazy(live):
+        live.materialize(values.shape)
+    live.copy_(values)

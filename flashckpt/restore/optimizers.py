@@ -1,16 +1,19 @@
-"""Restoring an optimizer straight into its state, with none of `load_state_dict`'s copies and casts."""
+"""Restoring an optimizer. Where it can, straight into its state, with none of `load_state_dict`'s copies."""
 
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from flashckpt.format.keys import child_name, child_names
-from flashckpt.restore.build import Allocator, on_host
-from flashckpt.restore.view import ABSENT, View
-from flashckpt.state.optimizers import PARTITIONED, ParameterKey, local_optimizer, parameters_of
-from flashckpt.state.shards import empty_shard_like, is_dtensor, local_part
+from flashckpt.restore.build import Allocator, on_device, on_host, resolved, resolved_parts, when_ready
+from flashckpt.restore.pairing import Pairing
+from flashckpt.restore.view import ABSENT
+from flashckpt.state.optimizers import PARAMETERS, PARTITIONED, ParameterNames, local_optimizer, parameters_of
+from flashckpt.state.shards import Shard, empty_shard_like, is_dtensor, local_part, memory_key
+from flashckpt.state.types import BY_NAME, TENSOR_TYPES
+from flashckpt.state.values import TORCH_DTYPES, children_of, descendants
 
 if TYPE_CHECKING:
     from flashckpt.restore.match import Match
@@ -19,33 +22,37 @@ if TYPE_CHECKING:
 _KEPT_LIVE = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
-def _beside(parameter: Tensor, view: View, name: str) -> Allocator:
-    """Allocates as the optimizer would: whatever meets a DTensor's gradient must be a DTensor too."""
-
-    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if not is_dtensor(parameter):
-            if shape == parameter.shape:
-                return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-        elif 0 < len(shape) == parameter.dim() or view.tensor(name)[0].entry.kind == "sharded":
-            # A factor of another shape, as Adafactor has, is replicated.
-            is_alike = shape == parameter.shape
-            return empty_shard_like(parameter, dtype) if is_alike else parameter.new_empty(shape, dtype=dtype)
-        return torch.empty(shape, dtype=dtype, device=local_part(parameter).device)
-
-    return allocate
+def labels_in(match: "Match", name: str, members: list[list[Any]], live: dict[Any, Any]) -> dict[Any, Any]:
+    """For a live state dict that names its parameters, as DCP's does: the name of each stored one."""
+    if live and "param_groups" not in live:
+        match.mismatched.append(f"{name}: an optimizer in the checkpoint, but no `param_groups` here")
+    groups = [group.get("params", []) for group in live.get("param_groups", [])]
+    if not any(isinstance(label, str) for labels in groups for label in labels):
+        return {}
+    stored, own = [key for keys in members for key in keys], [label for labels in groups for label in labels]
+    if set(stored) == set(own):
+        return dict(zip(stored, stored, strict=True))
+    is_unnamed = all(isinstance(key, int) for key in stored)
+    if is_unnamed and list(map(len, members)) == list(map(len, groups)):
+        return dict(zip(stored, own, strict=True))
+    match.missing += child_names(child_name(name, "state"), [label for label in own if label not in stored])
+    match.leave(child_name(name, "state"), set(stored) - set(own))
+    return dict(zip(stored, stored, strict=True))
 
 
 class OptimizerMatch:
+    """`state_dict` is the optimizer's own, if it has to be loaded through its own method."""
+
     def __init__(
-        self, match: "Match", name: str, optimizer: Optimizer, keys: dict[int, ParameterKey]
+        self, match: "Match", name: str, optimizer: Optimizer, state_dict: Any, names: ParameterNames
     ) -> None:
-        self._match = match
-        self._name = name
-        self._optimizer = optimizer
+        self._match, self._name, self._names = match, name, names
+        self._state_name = child_name(name, "state")
+        self._optimizer, self._state_dict = optimizer, state_dict
         self._local = local_optimizer(optimizer)
-        self._owned = set(map(id, parameters_of(self._local)))
-        self._states: list[tuple[Tensor, Any]] = []
-        self._settings: list[dict[str, Any]] = []
+        self._states: dict[Any, Any] = {}
+        """By parameter, or by position for a state dict."""
+        self._cut_by_hand: dict[int, Shard] = {}
         stored_groups = self._stored_groups()
         if len(stored_groups) != len(optimizer.param_groups):
             match.mismatched.append(
@@ -53,100 +60,199 @@ class OptimizerMatch:
                 f"{len(stored_groups)} in the checkpoint"
             )
             return
-        self._state_name = child_name(name, "state")
-        own_members = {key for members, _ in stored_groups for key in members}
+        members = [group["params"] for group in stored_groups]
+        own_members = {key for keys in members for key in keys}
         self._has_state = self._stored_states(own_members)
-        self._known = own_members | self._has_state.keys() | self._members_on_any_rank()
-        for group, (members, settings) in zip(optimizer.param_groups, stored_groups, strict=True):
-            self._settings.append(settings)
-            self._group(group, [keys[id(parameter)] for parameter in group["params"]], members)
-        match.actions.append(self._apply)
+        known = own_members | self._has_state.keys() | self._members_on_any_rank()
+        pairing = Pairing(match, name, optimizer, names, members, known)
+        live_groups = optimizer.param_groups if state_dict is None else state_dict["param_groups"]
+        self._settings = [
+            self._stored_settings(number, stored_groups[number], live)
+            for number, live in zip(pairing.groups, live_groups, strict=True)
+        ]
+        match.leave(self._state_name, own_members - set(pairing.keys.values()))
+        self._parameters(pairing.keys, own_members)
+        self._others = match.other_entries(name, state_dict) if state_dict else {}
+        match.actions.append(self._apply if state_dict is None else self._load)
 
-    def _stored_groups(self) -> list[tuple[list[Any], dict[str, Any]]]:
-        """Each group's parameter keys and settings."""
+    def _stored_groups(self) -> list[dict[str, Any]]:
+        """Each with its parameters' keys. From a plain state dict, also with its settings."""
         match, name = self._match, child_name(self._name, "param_groups")
         branch = match.view.branch(self._name)
-        if branch and branch.type == "optimizer":
-            members = match.group_keys(self._name)
-            lives = self._optimizer.param_groups + [{}] * len(members)
-            return [
-                (keys, self._stored_settings(child_name(name, i), lives[i])) for i, keys in enumerate(members)
-            ]
-        # A plain state dict, which is one plain value if the optimizer had no state yet.
+        self._is_by_name = bool(branch and branch.type == "optimizer")
+        if self._is_by_name:
+            return [{"params": keys} for keys in match.group_keys(self._name)]
         if match.view.has(name):
-            groups = match.build(name)
-        else:
-            whole = None if branch else match.build(self._name)
-            groups = whole.get("param_groups", []) if isinstance(whole, dict) else []
-        return [
-            (group["params"], {key: group[key] for key in group if key not in _KEPT_LIVE}) for group in groups
-        ]
+            return match.build(name)
+        whole = None if branch else match.build(self._name)  # it had no state yet, and so no tensor
+        return whole.get("param_groups", []) if isinstance(whole, dict) else []
 
-    def _stored_settings(self, group: str, live: dict[str, Any]) -> dict[str, Any]:
-        keys = [key for key in self._match.keys(group) if key not in _KEPT_LIVE]
-        return {key: self._match.build(child_name(group, key), live.get(key, ABSENT)) for key in keys}
+    def _stored_settings(self, number: int, stored: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+        if not self._is_by_name:
+            return {key: value for key, value in stored.items() if key not in _KEPT_LIVE}
+        match, group = self._match, child_name(child_name(self._name, "param_groups"), number)
+        keys = [key for key in match.keys(group) if key not in _KEPT_LIVE]
+        return {key: match.build(child_name(group, key), live.get(key, ABSENT)) for key in keys}
 
     def _members_on_any_rank(self) -> set[Any]:
         groups = child_name(self._name, "param_groups")
         names = (child_name(child_name(groups, number), "params") for number in self._match.keys(groups))
-        return {key for name in names for key in self._match.keys(name, union=True)}
+        return (
+            {key for name in names for key in self._match.keys(name, union=True)}
+            if self._is_by_name
+            else set()
+        )
 
     def _stored_states(self, own_members: set[Any]) -> dict[Any, Any]:
-        """The keys that have state: with that state if it holds no tensor at all, otherwise with ABSENT."""
-        view = self._match.view
+        """For each key that has state: that state if it holds no tensor at all, and otherwise its name."""
+        match, view = self._match, self._match.view
         if view.has_value(self._state_name):
-            return view.value(self._state_name)
-        if view.has_value(self._name):
-            return view.value(self._name).get("state", {})
-        keys = self._match.keys(self._state_name, union=True)
-        if not view.has_value(child_name(self._name, PARTITIONED)):
-            # Another rank's state under the name of one of this rank's parameters is that rank's alone.
-            keys = [key for key in keys if key not in own_members] + self._match.keys(self._state_name)
-        return dict.fromkeys(keys, ABSENT)
+            states = match.build(self._state_name)
+        elif view.has_value(self._name):
+            states = match.build(self._name).get("state", {})
+        else:
+            keys = match.keys(self._state_name, union=True)
+            if not view.has_value(child_name(self._name, PARTITIONED)):
+                # Another rank's state under the name of one of this rank's parameters is that rank's alone.
+                keys = [key for key in keys if key not in own_members] + match.keys(self._state_name)
+            states = dict(zip(keys, map(_Name, child_names(self._state_name, keys)), strict=True))
+        numbers = {str(key): key for key in own_members if type(key) is int}  # DCP makes them text
+        return {numbers.get(key, key): state for key, state in states.items()} if numbers else states
 
-    def _group(self, group: dict[str, Any], keys: list[ParameterKey], members: list[Any]) -> None:
-        match = self._match
-        if len(keys) == len(members) and int in {*map(type, keys), *map(type, members)}:
-            keys = members  # one side has no names, so positions must do
-        match.leave(self._state_name, set(members) - set(keys))
-        step_on_host = not (group.get("capturable") or group.get("fused"))
-        match.used.update(names := child_names(self._state_name, keys))
-        for parameter, key, name in zip(group["params"], keys, names, strict=True):
-            if id(parameter) not in self._owned:
+    def _parameters(self, keys: dict[int, Any], own_members: set[Any]) -> None:
+        match, owned = self._match, set(map(id, parameters_of(self._local)))
+        lives: Any = self._local.state if self._state_dict is None else self._state_dict["state"]
+        if match.view.branch(child_name(self._name, PARAMETERS)):
+            self._unnamed_parameters(keys)
+        match.used.update(names := child_names(self._state_name, keys.values()))
+        groups = [group for group in self._optimizer.param_groups for _ in group["params"]]
+        name_of, live_keys = dict(zip(keys, names, strict=True)), self._names.naming_of(self._optimizer).keys
+        for position, (parameter, group) in enumerate(
+            zip(parameters_of(self._optimizer), groups, strict=True)
+        ):
+            if id(parameter) not in owned:
                 continue
-            if key in self._known and key not in self._has_state and not match.view.keeps_live(name):
-                continue
-            live = self._local.state.get(parameter, {})
-            if key not in self._known or match.view.keeps_live(name):
-                match.missing += [] if key in self._known else [name]
-                self._states.append((parameter, live))
+            key = keys.get(id(parameter))
+            name = name_of.get(id(parameter)) or child_name(self._state_name, live_keys[id(parameter)])
+            live = lives.get(owner := parameter if self._state_dict is None else position, {})
+            if key is None or match.view.keeps_live(name):
+                match.missing += [name] if key is None else []
+                self._states[owner] = live
+            elif type(stored := self._has_state.get(key, {})) is _Name:
+                self._states[owner] = self._state(stored, parameter, live, group)
             else:
-                plain = self._has_state[key]
-                state = self._state(name, parameter, live, step_on_host) if plain is ABSENT else plain
-                self._states.append((parameter, state))
+                self._states[owner] = stored
+        if not self._is_by_name:  # some optimizers keep a counter beside their parameters' states
+            for key in self._has_state.keys() - own_members:
+                stored = self._has_state[key]
+                self._states[key] = match.build(stored) if type(stored) is _Name else stored
 
-    def _state(self, name: str, parameter: Tensor, live: dict[str, Any], step_on_host: bool) -> Any:
+    def _unnamed_parameters(self, keys: dict[int, Any]) -> None:
+        """Fill those that only the optimizer holds."""
         match = self._match
-        if not match.view.branch(name):
-            return match.build(name)
-        state = {}
+        shards = (value for value in descendants(match.live_values) if type(value) is Shard)
+        self._cut_by_hand = {memory_key(shard.tensor): shard for shard in shards}
+        for parameter in parameters_of(self._optimizer):
+            name = child_name(child_name(self._name, PARAMETERS), key := keys.get(id(parameter)))
+            if type(key) is not int or not match.view.has(name):
+                continue
+            is_alias = (stored := match.view.describe(name)) and stored.name != name
+            if not (is_alias or match.source_of(parameter) or self._names.names_in_state(parameter)):
+                match.copy_later(parameter, match.match_tensor(name, parameter))
+
+    def _state(self, name: str, parameter: Tensor, live: Any, group: dict[str, Any]) -> Any:
+        match = self._match
+        branch = match.view.branch(name)
+        if not branch or branch.type != "dict":
+            return match.build(name, ABSENT, self._allocator(name, parameter))
+        state, lives = {}, children_of(live)
         for key in match.keys(name):
             child = child_name(name, key)
-            allocate = on_host if key == "step" and step_on_host else _beside(parameter, match.view, child)
-            state[key] = match.build(child, live.get(key, ABSENT), allocate)
-        for key in ("exp_avg", "momentum_buffer"):
+            if key != "step":
+                state[key] = self._moment(child, parameter, lives.get(key, ABSENT))
+            else:
+                is_on_device = group.get("capturable") or group.get("fused")
+                allocate = on_device(local_part(parameter).device) if is_on_device else on_host
+                state[key] = match.build(child, lives.get(key, ABSENT), allocate)
+        for key in ("exp_avg", "momentum_buffer") if not nn.parameter.is_lazy(parameter) else ():
             if isinstance(state.get(key), Tensor) and state[key].numel() != parameter.numel():
                 match.mismatched.append(
                     f"{child_name(name, key)}: its parameter has shape {tuple(parameter.shape)} here, "
                     f"{tuple(state[key].shape)} in the checkpoint"
                 )
-        return state
+        return when_ready(dict, state)
+
+    def _moment(self, name: str, parameter: Tensor, live: Any) -> Any:
+        match = self._match
+        if (branch := match.view.branch(name)) and BY_NAME.get(branch.type) in TENSOR_TYPES:
+            value = match.build(name, live, on_device(local_part(parameter).device))
+            if self._is_cast(parameter):
+                return when_ready(lambda parts: parts[0].to(parameter.dtype), [value])
+            return value
+        if isinstance(live, Tensor) and live.dtype != parameter.dtype and self._is_cast(parameter):
+            live = ABSENT
+        if shard := self._cut_by_hand.get(memory_key(parameter)) if self._cut_by_hand else None:
+            live = shard.beside(live)
+        value = match.build(name, live, self._allocator(name, parameter))
+        return value.tensor if type(value) is Shard else value
+
+    def _is_cast(self, parameter: Tensor) -> bool:
+        """Whether state takes its parameter's dtype, as in torch's loading.
+
+        Where the parameter's dtype has not changed it does not, so that float32 state of a bfloat16
+        parameter resumes exactly.
+        """
+        if self._state_dict is not None or not parameter.is_floating_point():
+            return False
+        match = self._match
+        for name in filter(None, [match.source_of(parameter), *self._names.names_in_state(parameter)]):
+            if stored := match.view.describe(name):
+                return TORCH_DTYPES[stored.entry.dtype] != parameter.dtype
+        return match.casts
+
+    def _allocator(self, name: str, parameter: Tensor) -> Allocator:
+        """Allocates as the optimizer would: whatever meets a DTensor's gradient must be a DTensor too."""
+
+        def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+            if dtype != parameter.dtype and dtype.is_floating_point and self._is_cast(parameter):
+                dtype = parameter.dtype
+            if is_dtensor(parameter):
+                stored = self._match.view.describe(name)
+                # A factor of another shape, as Adafactor has, is replicated.
+                if shape == parameter.shape:
+                    return empty_shard_like(parameter, dtype)
+                if 0 < len(shape) == parameter.dim() or (stored and stored.entry.kind == "sharded"):
+                    return parameter.new_empty(shape, dtype=dtype)
+            elif (shard := self._cut_by_hand.get(memory_key(parameter))) and shape == shard.shape:
+                return shard.beside(torch.empty_like(shard.tensor, dtype=dtype, requires_grad=False))
+            if self._state_dict is not None:  # its own loading moves it
+                return on_host(shape, dtype)
+            if type(parameter) in (Tensor, nn.Parameter) and shape == parameter.shape:
+                return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+            return torch.empty(shape, dtype=dtype, device=local_part(parameter).device)
+
+        return allocate
+
+    def _ready_states(self) -> dict[Any, Any]:
+        return {
+            key: resolved(state) for key, state in self._states.items() if type(state) is not dict or state
+        }
 
     def _apply(self) -> None:
-        local = self._local
+        local, states = self._local, self._ready_states()
         local.state.clear()
-        local.state.update((parameter, state) for parameter, state in self._states if state)
+        local.state.update(states)
         for optimizer in {self._optimizer, local}:
             for group, settings in zip(optimizer.param_groups, self._settings, strict=True):
-                group.update(settings)
+                group.update(resolved_parts(settings))
         local.__setstate__({"state": local.state, "param_groups": local.param_groups})
+
+    def _load(self) -> None:
+        lives = self._state_dict["param_groups"]
+        groups = [live | resolved_parts(stored) for live, stored in zip(lives, self._settings, strict=True)]
+        parts = {"state": self._ready_states(), "param_groups": groups}
+        self._optimizer.load_state_dict(parts | resolved_parts(self._others))
+
+
+class _Name(str):
+    """Of a parameter's stored state."""

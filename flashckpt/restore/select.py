@@ -1,6 +1,8 @@
 """All of a checkpoint, or some keys of it, as new CPU values."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,10 +10,10 @@ import torch
 from flashckpt.errors import CheckpointError, DamagedError, StateError, listed
 from flashckpt.format.keys import ROOT, Patterns, child_name
 from flashckpt.format.snapshots import Census
-from flashckpt.restore.build import Builder, children_of, on_host
+from flashckpt.restore.build import Builder, on_host, resolved, when_ready
 from flashckpt.restore.view import ABSENT, View
-from flashckpt.state.containers import rebuild
-from flashckpt.state.values import decode
+from flashckpt.state.types import BY_NAME
+from flashckpt.state.values import children_of, decode, decode_keys
 
 
 class Selection(Builder):
@@ -21,14 +23,25 @@ class Selection(Builder):
         parts = Census(snapshot).parts.values()
         self._most_bytes = sum(part.size for part in parts) + sum(map(len, snapshot.blobs.values()))
         self._matched: list[str] = []
-        try:
-            self.state = self._everything() if keys is None else self._some(keys)
+        with self._trusting_nothing():
+            self._state = self._everything() if keys is None else self._some(keys)
             self.targets.check()
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """Once the targets are filled."""
+        with self._trusting_nothing():
+            return resolved(self._state)
+
+    @contextmanager
+    def _trusting_nothing(self) -> Iterator[None]:
+        try:
+            yield
         except CheckpointError:
             raise
-        except (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError) as error:
+        except (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, RuntimeError) as error:
             raise DamagedError(
-                f"the manifest of step {snapshot.step} contradicts itself: {error!r}"
+                f"the manifest of step {self.view.snapshot.step} contradicts itself: {error!r}"
             ) from error
 
     def _new(self, name: str) -> Any:
@@ -39,13 +52,13 @@ class Selection(Builder):
             raise ValueError("its tensors are larger than its files")
         return on_host(shape, dtype)
 
-    def _everything(self) -> dict[Any, Any]:
+    def _everything(self) -> Any:
         if not (root := self.view.branch(ROOT, union=True)):
             raise ValueError("it has no root")
-        items = {key: self._new(child_name(ROOT, key)) for key in decode(root.keys)}
-        return rebuild(root.type, items, decode(root.extra))
+        items = {key: self._new(child_name(ROOT, key)) for key in decode_keys(root.keys)}
+        return self._join(ROOT, BY_NAME[root.type], items, root.extra, ABSENT, False)
 
-    def _some(self, keys: Patterns) -> dict[Any, Any]:
+    def _some(self, keys: Patterns) -> Any:
         selected = self._search(ROOT, keys)
         if unknown := [key for key in keys.patterns if not any(map(Patterns(key).match, self._matched))]:
             raise StateError(
@@ -54,13 +67,15 @@ class Selection(Builder):
             )
         return selected
 
-    def _search(self, parent: str, keys: Patterns, plain: Any = ABSENT) -> dict[Any, Any]:
+    def _search(self, parent: str, keys: Patterns, plain: Any = ABSENT) -> Any:
         """The matches below `parent`, in their containers. `plain` is its value, if it holds no tensor."""
         if plain is ABSENT and self.view.has_value(parent) and keys.reach_into(parent):
-            plain = self.view.value(parent)
+            plain = decode(self.view.encoded(parent))
         if plain is ABSENT:
             branch = self.view.branch(parent, union=True)
-            children = dict.fromkeys(decode(branch.keys) if branch and branch.type != "names" else (), ABSENT)
+            children = dict.fromkeys(
+                decode_keys(branch.keys) if branch and branch.type != "names" else (), ABSENT
+            )
         else:
             children = children_of(plain)
         selected = {}
@@ -73,4 +88,4 @@ class Selection(Builder):
                 self._matched.append(name)
             elif inner:
                 selected[key] = inner
-        return selected
+        return when_ready(dict, selected)

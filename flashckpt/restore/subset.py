@@ -9,14 +9,22 @@ from torch import nn
 from flashckpt.errors import StateError, UsageError, listed
 from flashckpt.format.keys import ROOT, Patterns, child_name
 from flashckpt.restore.match import Match
+from flashckpt.restore.modules import ModuleMatch
 from flashckpt.restore.view import View
-from flashckpt.state.containers import SEQUENCES, TYPE_NAMES, is_stateful, items_of
 from flashckpt.state.modules import view_of
+from flashckpt.state.optimizers import module_entries
+from flashckpt.state.trainable import Trainable, baselines, module_of
+from flashckpt.state.types import type_of
+from flashckpt.state.values import descendants
 
 
 def matcher(
     state: MutableMapping[Any, Any], keys: str | Iterable[str] | None, strict: bool
 ) -> Callable[[View], Match]:
+    """Every rank calls this, once for each restore."""
+    for entry in descendants(dict(sorted(state.items(), key=lambda item: str(item[0])))) if baselines else ():
+        if isinstance(entry, Trainable):
+            entry.baseline.begin(entry.module)
     if keys is None:
         return partial(Match, state=state, strict=strict)
     if not (patterns := Patterns(keys)):
@@ -46,24 +54,20 @@ class SubsetMatch(Match):
                 yield name
             yield from self._stored_matches(name)
 
-    def leave(self, parent: str, keys: Iterable[Any]) -> None:
-        def is_wanted(name: str) -> bool:
-            return self._patterns.match(name) or name in self._on_the_way
+    def wants(self, name: str) -> bool:
+        return self._patterns.match(name) or name in self._on_the_way
 
-        super().leave(parent, (key for key in keys if is_wanted(child_name(parent, key))))
-
-    def _match(self, name: str, live: Any) -> Any:
+    def match(self, name: str, live: Any) -> Any:
         if self._patterns.match(name):
-            return super()._match(name, live)
+            return super().match(name, live)
         self.used.add(name)
-        if isinstance(live, nn.Module) and name in self._on_the_way:
-            self._module(name, live)
-        elif isinstance(live, nn.Module):
-            self._names.add(name, *view_of(live)[1:])  # an optimizer's state is stored under these names
-        elif is_stateful(live) or not self.view.branch(name):
+        entry = type_of(live)
+        if isinstance(live, nn.Module | Trainable) and name in self._on_the_way:
+            ModuleMatch(self, name, live)
+        elif isinstance(live, nn.Module | Trainable):  # an optimizer's state is stored under its names
+            self.modules.append(module_entries(name, *view_of(module_of(live))))
+        elif entry and entry.is_matched_by_key and self.view.branch(name):
+            return self._container(name, entry, live)
+        else:
             self._indivisible.append(f"{name}/")
-        elif TYPE_NAMES.get(type(live)) in SEQUENCES:
-            return self._sequence(name, live)
-        elif type(live) in TYPE_NAMES or isinstance(live, dict):
-            self._mapping(name, items_of(live))
         return live

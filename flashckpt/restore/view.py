@@ -1,10 +1,10 @@
 """A checkpoint as one rank of a new job sees it: whose value each name stands for."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from functools import cached_property
 from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from flashckpt.format.keys import child_name
 from flashckpt.format.schema import (
@@ -19,15 +19,16 @@ from flashckpt.format.schema import (
     encode_json,
 )
 from flashckpt.format.snapshots import read_blob
-from flashckpt.state.containers import SEQUENCES
 from flashckpt.state.kinds import Declared
 from flashckpt.state.rng import RNG_MARK
 from flashckpt.state.shards import is_dtensor, is_held_by
-from flashckpt.state.values import decode, encode
+from flashckpt.state.types import BY_NAME
+from flashckpt.state.values import children_of, decode, decode_keys, encode
 
 T = TypeVar("T")
 
 ABSENT: Any = object()
+_SEQUENCES = {name for name, entry in BY_NAME.items() if entry.form == "sequence"}
 
 
 class Stored(Struct, gc=False):
@@ -52,6 +53,15 @@ class _Contents(Struct):
         return Stored(name, entry, self.parts, self.small.inline.get(name)) if entry else None
 
 
+def _merged_metadata(branches: list[Branch]) -> Any:
+    """Pipeline stages each describe their own layers."""
+    merged: dict[str, Any] = {}
+    for branch in reversed(branches):
+        if isinstance(metadata := decode(branch.extra), dict):
+            merged |= metadata
+    return json.decode(encode_json(encode(OrderedDict(merged))))
+
+
 class View:
     """With `world` None it is for a reader, who gets the union of all ranks and prefers `rank`'s values."""
 
@@ -59,6 +69,7 @@ class View:
         self.snapshot = snapshot
         self.conflicts: list[str] = []
         """Names whose values differ between the old ranks, with no rule for who gets which."""
+        self.world = world
         self._declared = declared
         self._is_reader = world is None
         self._same_size = world == snapshot.world or (self._is_reader and snapshot.world == 1)
@@ -84,10 +95,24 @@ class View:
         found = [branch for contents in self._distinct if (branch := contents.outline.branches.get(name))]
         if all(branch == found[0] for branch in found[1:]):
             return found[0] if found else None
-        if found[0].type in SEQUENCES:
+        if found[0].type in _SEQUENCES:
             return own if own and self._is_reader else self._differing(name, found[0])
         keys = {encode_json(key): key for branch in found for key in branch.keys}
-        return Branch(found[0].type, list(keys.values()), found[0].extra)
+        extra = found[0].extra
+        if found[0].type == "OrderedDict" and any(branch.extra != extra for branch in found):
+            extra = _merged_metadata(found)
+        return Branch(found[0].type, list(keys.values()), extra)
+
+    def first_rank_keys(self, name: str) -> list[Any]:
+        """A container's keys in an order that is the same for every rank."""
+        branch = self._blob(self.snapshot.records[0].outline, Outline).branches.get(name)
+        return decode_keys(branch.keys) if branch else []
+
+    def describe(self, name: str) -> Stored | None:
+        """Some rank's entry for a tensor, to learn its shape, dtype or ties without asking for its values."""
+        if self._own and (own := self._own.tensor(name)):
+            return own
+        return next(filter(None, (contents.tensor(name) for contents in self._distinct)), None)
 
     def tensor(self, name: str, live: Any = ABSENT) -> list[Stored]:
         """The entries that together hold a tensor, or `live`'s shard of it. None if it does not exist."""
@@ -130,11 +155,12 @@ class View:
     def has_value(self, name: str) -> bool:
         return bool(self._own and name in self._own.small.values) or name in self._values
 
-    def value(self, name: str, live: Any = ABSENT) -> Any:
+    def encoded(self, name: str, live: Any = ABSENT) -> Any:
+        """A plain value, as it is stored."""
         own = self._own.small.values.get(name, ABSENT) if self._own else ABSENT
         if own is not ABSENT and self._same_size:
-            return decode(own)
-        return decode(self._reconcile(name, self._values[name], own, live))
+            return own
+        return self._reconcile(name, self._values[name], own, live)
 
     def differing_names(self) -> list[str]:
         """Every conflict that a restore at another size would meet."""
@@ -154,17 +180,19 @@ class View:
         if not are_dicts:
             return own if own is not ABSENT and self._is_reader else self._differing(name, options[0])
         by_key = defaultdict(list)
+        keys: dict[Any, Any] = {}
         for option in options:
-            for key, child in zip(decode(option["keys"]), option["value"], strict=True):
+            keys |= dict(zip(plain := decode_keys(option["keys"]), option["keys"], strict=True))
+            for key, child in zip(plain, option["value"], strict=True):
                 by_key[key].append(child)
         has_own = type(own) is dict and "keys" in own
-        owns = dict(zip(decode(own["keys"]), own["value"], strict=True)) if has_own else {}
-        lives = live if isinstance(live, dict) else {}
+        owns = dict(zip(decode_keys(own["keys"]), own["value"], strict=True)) if has_own else {}
+        lives = children_of(live)
         children = [
             self._reconcile(child_name(name, key), found, owns.get(key, ABSENT), lives.get(key, ABSENT))
             for key, found in by_key.items()
         ]
-        return {**options[0], "keys": encode(list(by_key)), "value": children}
+        return {**options[0], "keys": list(keys.values()), "value": children}
 
     def _differing(self, name: str, lowest_ranks: T) -> T:
         if not (

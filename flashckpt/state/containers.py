@@ -1,68 +1,115 @@
-"""The containers that a state may be made of: taking them apart, and building them again."""
+"""What an entry in the table of types is, and how the built-in containers are taken apart and refilled."""
 
-from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
 
-MAPPINGS: dict[str, Any] = {
-    "dict": dict,
-    "OrderedDict": OrderedDict,
-    "Counter": Counter,
-    "defaultdict": defaultdict,
-}
-NAMESPACES: dict[str, Any] = {"Namespace": Namespace, "SimpleNamespace": SimpleNamespace}
-SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque}
-TYPE_NAMES = {kind: name for name, kind in (MAPPINGS | NAMESPACES | SEQUENCES).items()}
+_REMEDY = "Convert it to tensors or plain values, give it state_dict and load_state_dict, or leave it out."
 _FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set, tuple, Counter, deque)}
 
 
 class Unstorable(Exception):
     """A value could not be loaded back. `keys` leads to it from where the search began."""
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, remedy: str = _REMEDY) -> None:
         super().__init__(what)
+        self.remedy = remedy
         self.keys: list[Any] = []
         self.position = 0
         """Among its siblings, of the value that the search last left."""
 
 
-def items_of(container: Any) -> dict[Any, Any]:
-    """A container's children by key. For mappings and namespaces, writing to it writes to the container."""
-    if isinstance(container, dict):
-        return container
-    return dict(enumerate(container)) if isinstance(container, list | tuple | deque) else vars(container)
+@dataclass(frozen=True, slots=True, eq=False)
+class Type:
+    """How one type of value is stored, and how it comes back."""
 
-
-def extra_of(container: Any) -> Any:
+    name: str
+    """As the format spells it."""
+    accepts: type | Callable[[type], bool] | None
+    """An exact class, or a test of classes. None for tensors, whose class does not tell their type."""
+    split: Callable[[Any], Any]
+    """From a value to its parts."""
+    join: Callable[..., Any]
+    """From the parts to a new value. The second argument is `extra`, or the class, if the entry has one."""
+    form: Literal["value", "sequence", "mapping"] = "value"
+    """Whether the parts are one plain value, or children that may hold tensors."""
+    extra: Callable[[Any], Any] | None = None
     """What a container holds besides its children."""
-    kind = type(container)
-    if kind is OrderedDict:
-        metadata = getattr(container, "_metadata", None)
-        return metadata and metadata.copy()
-    if kind is defaultdict and (factory := container.default_factory):
-        if factory not in _FACTORIES.values():
-            raise Unstorable(f"a defaultdict of {factory!r}")
-        return factory.__name__
-    return container.maxlen if kind is deque else None
-
-
-def rebuild(type_name: str, items: dict[Any, Any], extra: Any) -> Any:
-    if type_name in NAMESPACES:
-        namespace = NAMESPACES[type_name]()
-        vars(namespace).update(items)
-        return namespace
-    if type_name == "deque":
-        return deque(items.values(), extra)
-    if type_name in SEQUENCES:
-        return SEQUENCES[type_name](items.values())
-    if type_name == "defaultdict":
-        return defaultdict(_FACTORIES.get(extra), items)
-    mapping = MAPPINGS[type_name](items)
-    if type_name == "OrderedDict" and extra is not None:
-        mapping._metadata = extra
-    return mapping
+    refill: Callable[[Any, Any], object] | None = None
+    """Puts the parts into a live value, which the caller may also hold under another name."""
+    plain: Callable[[Any], Any] | None = None
+    """From the parts to what a reader gets, if that is not the joined value."""
+    class_from: Literal["process", "state"] | None = None
+    """Where a restore finds a class that is stored by name: in any loaded module, or only in the state."""
+    is_matched_by_key: bool = False
+    """Whether the keys and shapes of its tensors must equal the checkpoint's."""
+    has_fields: bool = False
+    """Whether its class fixes its keys, so that a field which the checkpoint lacks keeps its live value."""
+    reads_tensors: bool = False
+    """Whether `join` must wait until the tensors among the parts are filled."""
 
 
 def is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not isinstance(value, type)
+    return (
+        callable(getattr(value, "state_dict", None))
+        and callable(getattr(value, "load_state_dict", None))
+        and not isinstance(value, type)
+    )
+
+
+def itself(value: Any) -> Any:
+    return value
+
+
+def refill_sequence(live: Any, children: list[Any]) -> None:
+    live.clear()
+    live.extend(children)
+
+
+def refill_dict(live: dict[Any, Any], children: dict[Any, Any]) -> None:
+    base = OrderedDict if isinstance(live, OrderedDict) else dict  # a Counter's own `update` would add
+    base.clear(live)
+    for key, child in children.items():
+        base.__setitem__(live, key, child)
+
+
+def metadata_of(state_dict: Any) -> Any:
+    metadata = getattr(state_dict, "_metadata", None)
+    return metadata and metadata.copy()
+
+
+def join_ordered(children: dict[Any, Any], metadata: Any) -> OrderedDict[Any, Any]:
+    mapping = OrderedDict(children)
+    if metadata is not None:
+        vars(mapping)["_metadata"] = metadata
+    return mapping
+
+
+def factory_of(mapping: defaultdict[Any, Any]) -> Any:
+    factory = mapping.default_factory
+    return factory.__name__ if factory and factory in _FACTORIES.values() else factory
+
+
+def join_defaultdict(children: dict[Any, Any], factory: Any) -> defaultdict[Any, Any]:
+    return defaultdict(factory if callable(factory) else _FACTORIES.get(str(factory)), children)
+
+
+def mapping_type(cls: type, join: Callable[..., Any], extra: Callable[[Any], Any] | None = None) -> Type:
+    return Type(cls.__name__, cls, itself, join, "mapping", extra, refill_dict, is_matched_by_key=True)
+
+
+def namespace_type(cls: type) -> Type:
+    def refill(live: Any, children: dict[Any, Any]) -> Any:
+        refill_dict(vars(live), children)
+        return live
+
+    def join(children: dict[Any, Any]) -> Any:
+        return refill(cls(), children)
+
+    return Type(cls.__name__, cls, vars, join, "mapping", refill=refill, is_matched_by_key=True)
+
+
+def sequence_type(cls: type, extra: Callable[[Any], Any] | None = None) -> Type:
+    refill = None if cls is tuple else refill_sequence
+    return Type(cls.__name__, cls, itself, cls, "sequence", extra, refill, is_matched_by_key=True)

@@ -1,21 +1,22 @@
 """Naming a state's tensors, and deciding which are replicated, sharded or the rank's own."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from msgspec import Struct
 from torch import nn
 
-from flashckpt.format.keys import Patterns, child_name
+from flashckpt.format.keys import ROOT, Patterns, child_name, child_names
 from flashckpt.format.schema import Branch, Kind
-from flashckpt.state.containers import SEQUENCES, Unstorable
+from flashckpt.state.containers import Unstorable
 from flashckpt.state.optimizers import is_partitioned
-from flashckpt.state.shards import Shard, shard_of
-from flashckpt.state.values import encode, encode_keys
-from flashckpt.state.walk import Flat, refusal
+from flashckpt.state.refusals import refusal
+from flashckpt.state.shards import Region, region_of
+from flashckpt.state.values import decode_keys, encode, encode_keys
+from flashckpt.state.walk import Flat, Node
 
-# In a plain state dict, only their names tell buffers from parameters.
-_USUAL_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+_BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Declared(NamedTuple):
@@ -30,22 +31,47 @@ class Leaf(Struct, gc=False):
     name: str
     kind: Kind
     is_array: bool
-    shard: Shard | None = None
+    shard: Region | None = None
+
+
+def _encoded_keys(keys: tuple[Any, ...]) -> Any:
+    encoded = encode_keys(keys)
+    if not set(map(type, keys)) <= {str, int}:
+        # A restore finds each tensor by a name that it makes from the stored key.
+        names, has_nan = child_names(ROOT, keys), any(key != key for key in keys)
+        if names != child_names(ROOT, decode_keys(encoded)) or len(set(names)) < len(keys) or has_nan:
+            raise Unstorable("a dict of tensors whose keys make no distinct names", "Use strings as keys.")
+    return encoded
 
 
 def branches_of(flat: Flat) -> dict[str, Branch]:
     branches = {}
     for node in flat.nodes:
+        name = node.name
         try:
-            branches[node.name] = Branch(node.type, encode_keys(node.keys), encode(node.extra))
-            if node.type not in SEQUENCES and any(key != key for key in node.keys):
-                raise Unstorable("a dict of tensors with NaN as a key")
+            branches[name] = Branch(node.type, _encoded_keys(node.keys), encode(node.extra))
             if not isinstance(node.children, str):
                 for key, columns in zip(node.keys, node.children, strict=True):
-                    branches[child_name(node.name, key)] = Branch("dict", encode_keys(columns))
+                    name = child_name(node.name, key)
+                    branches[name] = Branch("dict", _encoded_keys(columns))
         except Unstorable as error:
-            raise refusal(node.name, error) from None
+            raise refusal(name, error) from None
     return branches
+
+
+def check_structure(flat: Flat) -> None:
+    """Refuse now what the first save would refuse when it lays the state out."""
+    branches_of(flat)
+    if flat.sharded:
+        leaves_of(flat, Declared())
+
+
+def _batch_norm_buffers(node: Node) -> Iterator[str]:
+    """A plain state dict has no modules to ask, but batch norm's three buffers together give one away."""
+    for key in node.keys:
+        if isinstance(key, str) and key.rpartition(".")[2] == _BATCH_NORM_BUFFERS[-1]:
+            prefix = key.removesuffix(_BATCH_NORM_BUFFERS[-1])
+            yield from (child_name(node.name, prefix + name) for name in _BATCH_NORM_BUFFERS)
 
 
 def replicated_parameters(flat: Flat, declared: Declared) -> set[int]:
@@ -70,6 +96,7 @@ def leaves_of(flat: Flat, declared: Declared) -> list[Leaf]:
         for parameter_id, key in keys.items()
         if parameter_id in parameters
     }
+    buffers = {name for node in flat.nodes for name in _batch_norm_buffers(node)}
     leaves = []
     for position, (tensor, (name, node, is_array)) in enumerate(
         zip(flat.tensors, flat.tensor_names(), strict=True)
@@ -77,14 +104,12 @@ def leaves_of(flat: Flat, declared: Declared) -> list[Leaf]:
         leaves.append(leaf := Leaf(name, "rank", is_array))
         if position in flat.sharded:
             try:
-                leaf.kind, leaf.shard = "sharded", shard_of(flat.sharded[position])
+                leaf.kind, leaf.shard = "sharded", region_of(flat.sharded[position])
             except Unstorable as error:
                 raise refusal(name, error) from None
         elif declared.per_rank.match(name):
             continue
-        elif (node.name in flat.modules and not isinstance(tensor, nn.Parameter)) or name.endswith(
-            _USUAL_BUFFERS
-        ):
+        elif (node.name in flat.modules and not isinstance(tensor, nn.Parameter)) or name in buffers:
             leaf.kind = "buffer"
         elif (
             id(tensor) in parameters

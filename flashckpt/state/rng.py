@@ -1,4 +1,4 @@
-"""The global random generators, as one object with a state dict."""
+"""Random generators: the global ones as one object with a state dict, and others as values."""
 
 import random
 from array import array
@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from flashckpt.state.containers import Unstorable
+
 RNG_MARK = "flashckpt.RNG"
+_BIT_GENERATORS = {
+    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
 
 
 def _portable(value: Any) -> Any:
@@ -27,6 +32,66 @@ def _as_tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
+def split_python(generator: Any) -> tuple[Any, ...]:
+    version, words, gaussian = generator.getstate()
+    return version, array("I", words).tobytes(), gaussian
+
+
+def refill_python(generator: Any, parts: tuple[Any, ...]) -> Any:
+    version, words, gaussian = parts
+    generator.setstate((version, tuple(array("I", words)), gaussian))
+    return generator
+
+
+def join_python(parts: tuple[Any, ...]) -> random.Random:
+    return refill_python(random.Random(0), parts)
+
+
+def split_torch(generator: torch.Generator) -> dict[str, Any]:
+    return {"device": generator.device.type, "state": generator.get_state().numpy().tobytes()}
+
+
+def refill_torch(generator: torch.Generator, parts: dict[str, Any]) -> torch.Generator:
+    return generator.set_state(_as_tensor(parts["state"]))
+
+
+def join_torch(parts: dict[str, Any]) -> torch.Generator:
+    return refill_torch(torch.Generator(parts["device"]), parts)
+
+
+def split_legacy(generator: Any) -> dict[str, Any]:
+    return _portable(generator.get_state(legacy=False))
+
+
+def refill_legacy(generator: Any, parts: dict[str, Any]) -> Any:
+    generator.set_state(_native(parts))
+    return generator
+
+
+def join_legacy(parts: dict[str, Any]) -> np.random.RandomState:
+    return refill_legacy(np.random.RandomState(_BIT_GENERATORS[parts["bit_generator"]](0)), parts)
+
+
+def split_numpy(generator: np.random.Generator) -> dict[str, Any]:
+    bits = generator.bit_generator
+    if type(bits) not in _BIT_GENERATORS.values():
+        raise Unstorable(f"a generator over {type(bits).__name__}", "Save its bit_generator.state.")
+    # `spawn` draws on the seed sequence, which the state leaves out.
+    seeds = {key: np.asarray(value).tolist() for key, value in getattr(bits.seed_seq, "state", {}).items()}
+    return _portable(bits.state) | {"seed_sequence": seeds}
+
+
+def refill_numpy(generator: Any, parts: dict[str, Any]) -> np.random.Generator:
+    bits = generator.bit_generator
+    type(bits).__init__(bits, np.random.SeedSequence(**parts["seed_sequence"]))  # its only setter
+    bits.state = _native(parts)
+    return generator
+
+
+def join_numpy(parts: dict[str, Any]) -> np.random.Generator:
+    return refill_numpy(np.random.Generator(_BIT_GENERATORS[parts["bit_generator"]](0)), parts)
+
+
 class RNG:
     """The state of Python's, NumPy's and torch's generators, and of those of the CUDA devices.
 
@@ -34,11 +99,10 @@ class RNG:
     """
 
     def state_dict(self) -> dict[str, Any]:
-        version, words, gaussian = random.getstate()
         state = {
             RNG_MARK: 1,
-            "python": (version, array("I", words).tobytes(), gaussian),
-            "numpy": _portable(np.random.get_state(legacy=False)),
+            "python": split_python(random),
+            "numpy": split_legacy(np.random),
             "torch": torch.get_rng_state().numpy().tobytes(),
         }
         if torch.cuda.is_initialized():
@@ -47,9 +111,8 @@ class RNG:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        version, words, gaussian = state["python"]
-        random.setstate((version, tuple(array("I", words)), gaussian))
-        np.random.set_state(_native(state["numpy"]))
+        refill_python(random, state["python"])
+        refill_legacy(np.random, state["numpy"])
         torch.set_rng_state(_as_tensor(state["torch"]))
         if "cuda" in state and torch.cuda.is_available():
             for device, data in zip(_cuda_devices(), state["cuda"], strict=False):

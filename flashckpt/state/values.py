@@ -1,44 +1,39 @@
-"""Plain values as JSON. Decoding builds only the types listed here, so it runs no one's code."""
+"""Plain values, which hold no tensor, as JSON. Decoding builds only what the table of types lists."""
 
-import base64
-import datetime
-import io
 import math
-from collections import deque
-from collections.abc import Callable, Collection
-from decimal import Decimal
-from fractions import Fraction
-from pathlib import PosixPath, PurePosixPath
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import Any
-from uuid import UUID
 
 import numpy as np
 import torch
-from msgspec import Raw, json
+from msgspec import Raw, Struct, json, msgpack
 
-from flashckpt.errors import sized
 from flashckpt.format.dtypes import DTYPES
-from flashckpt.format.manifest import LARGEST_MANIFEST
-from flashckpt.state.containers import (
-    SEQUENCES,
-    TYPE_NAMES,
-    Unstorable,
-    extra_of,
-    is_stateful,
-    items_of,
-    rebuild,
-)
-from flashckpt.state.tables import SCALARS, encode_table
+from flashckpt.format.schema import encode_json
+from flashckpt.state.containers import Type, Unstorable, is_stateful
+from flashckpt.state.objects import qualified_name
+from flashckpt.state.shards import is_sharded
+from flashckpt.state.trainable import Trainable
+from flashckpt.state.types import BY_CLASS, BY_NAME, CODE, UNINITIALIZED, hashable, type_of
 
 DEEPEST = 64
-_LARGEST_BYTES = LARGEST_MANIFEST * 3 // 4  # base64 adds a third
+TOO_DEEP = f"a value that holds itself, or is nested more than {DEEPEST} deep"
+SCALARS = {bool, int, float, str, type(None)}
 TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _NUMPY_AS_TENSOR = {np.dtype(name) for name in DTYPES if name in np.sctypeDict and "float8" not in name}
+_FEWEST_ROWS = 16
+
+Code = dict[str, Any]
+"""By name: the functions and classes that a restore can take only from its own state."""
+Join = Callable[[Type, Any, Any], Any]
+"""Makes a value from its type, its parts and its extra."""
 
 
 class NotPlain(Exception):
-    """The value holds a tensor or an object."""
+    """The value holds a tensor or a stateful object."""
 
 
 def is_tensor_like_array(value: Any) -> bool:
@@ -46,97 +41,85 @@ def is_tensor_like_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype in _NUMPY_AS_TENSOR
 
 
-def holds_live(value: Any, depth: int = 0) -> bool:
-    """Whether a value has tensors or objects in it. If not, a restore replaces it as a whole."""
-    if type(value) not in TYPE_NAMES:
-        if isinstance(value, torch.Tensor) or is_stateful(value):
-            return True
-        if not isinstance(value, dict):
-            return False
-    children = value if isinstance(value, list | tuple | deque) else items_of(value).values()
-    if depth == DEEPEST or SCALARS.issuperset(map(type, children)):
-        return False
-    return any(holds_live(child, depth + 1) for child in children)
+def is_live(value: Any) -> bool:
+    """Whether a restore loads into it: a tensor, a shard or a stateful object."""
+    return type(value) not in BY_CLASS and (
+        isinstance(value, torch.Tensor | Trainable) or is_sharded(value) or is_stateful(value)
+    )
 
 
-def _save_bytes(data: bytes | bytearray) -> bytes:
-    if len(data) > _LARGEST_BYTES:
-        raise Unstorable(f"{sized(len(data))} of plain bytes (over {sized(_LARGEST_BYTES)}, use a tensor)")
-    return bytes(data)
+def children_of(value: Any) -> dict[Any, Any]:
+    """By key or position. Empty for what is no container."""
+    if (entry := type_of(value)) and entry.form != "value" and not is_sharded(value):
+        with suppress(Unstorable):
+            parts = entry.split(value)
+            return parts if entry.form == "mapping" else dict(enumerate(parts))
+    return {}
 
 
-def _load_bytes(data: str | bytes) -> bytes:
-    """Bytes become base64 only when the JSON is written, which is outside `save`."""
-    return base64.b64decode(data) if isinstance(data, str) else data
+def descendants(value: Any, seen: dict[int, Any] | None = None) -> Iterator[Any]:
+    """The value and all but the scalars below it. Tensors and stateful objects are not entered."""
+    seen = {} if seen is None else seen
+    if id(value) in seen:
+        return
+    yield seen.setdefault(id(value), value)
+    if not is_live(value):
+        children = value if type(value) in (list, tuple) else children_of(value).values()
+        if not SCALARS.issuperset(map(type, children)):
+            for child in children:
+                if type(child) not in SCALARS:
+                    yield from descendants(child, seen)
 
 
-def _save_array(array: Any) -> bytes:
-    if array.dtype.hasobject:
-        raise Unstorable("a NumPy array of objects")
-    np.save(buffer := io.BytesIO(), array, allow_pickle=False)
-    return _save_bytes(buffer.getvalue())
+def holds_live(value: Any) -> bool:
+    return any(map(is_live, descendants(value)))
 
 
-def _load_array(data: str | bytes) -> Any:
-    return np.load(io.BytesIO(_load_bytes(data)), allow_pickle=False)
+def code_of(entry: Type, value: Any) -> Any:
+    """What a checkpoint names, for a type with `class_from`."""
+    return value if entry is CODE else type(value)
 
 
-def _save_moment(moment: datetime.datetime | datetime.time) -> str:
-    if not isinstance(moment.tzinfo, datetime.timezone | None):
-        raise Unstorable("a time in a named time zone")
-    return moment.isoformat()
+def extra_of(entry: Type, value: Any) -> Any:
+    if entry.class_from:
+        return qualified_name(code_of(entry, value))
+    return entry.extra(value) if entry.extra else None
 
 
-def _save_dtype(dtype: torch.dtype) -> str:
-    if dtype not in DTYPE_NAMES:
-        raise Unstorable(str(dtype))
-    return DTYPE_NAMES[dtype]
+class _Tuple(Struct, tag_field="type", tag="tuple", gc=False):
+    value: tuple[Any, ...]
 
 
-def _bounds(span: range | slice) -> list[Any]:
-    return [encode(span.start), encode(span.stop), encode(span.step)]
+class _Dict(Struct, tag_field="type", tag="dict", gc=False):
+    value: tuple[Any, ...]
+    keys: tuple[Any, ...]
 
 
-_CODECS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    int: ("int", hex, lambda text: int(text, 16)),
-    float: ("float", repr, float),
-    str: ("str", lambda text: list(map(ord, text)), lambda points: "".join(map(chr, points))),
-    complex: ("complex", repr, complex),
-    bytes: ("bytes", _save_bytes, _load_bytes),
-    bytearray: ("bytearray", _save_bytes, lambda data: bytearray(_load_bytes(data))),
-    set: ("set", lambda items: sorted(map(encode, items), key=repr), lambda items: set(decode(items))),
-    frozenset: ("frozenset", lambda items: encode(set(items)), lambda items: frozenset(decode(items))),
-    range: ("range", _bounds, lambda bounds: range(*decode(bounds))),
-    slice: ("slice", _bounds, lambda bounds: slice(*decode(bounds))),
-    Decimal: ("Decimal", str, Decimal),
-    Fraction: ("Fraction", lambda x: encode(x.as_integer_ratio()), lambda pair: Fraction(*decode(pair))),
-    UUID: ("UUID", str, UUID),
-    PosixPath: ("Path", lambda path: encode(str(path)), lambda text: PosixPath(decode(text))),
-    PurePosixPath: ("PurePath", lambda path: encode(str(path)), lambda text: PurePosixPath(decode(text))),
-    datetime.date: ("date", datetime.date.isoformat, datetime.date.fromisoformat),
-    datetime.time: ("time", _save_moment, datetime.time.fromisoformat),
-    datetime.datetime: ("datetime", _save_moment, datetime.datetime.fromisoformat),
-    datetime.timedelta: (
-        "timedelta",
-        lambda t: [t.days, t.seconds, t.microseconds],
-        lambda t: datetime.timedelta(*t),
-    ),
-    torch.Size: ("torch.Size", list, torch.Size),
-    torch.device: ("torch.device", str, torch.device),
-    torch.dtype: ("torch.dtype", _save_dtype, TORCH_DTYPES.__getitem__),
-    np.ndarray: ("numpy.ndarray", _save_array, _load_array),
-    np.generic: (
-        "numpy.scalar",
-        lambda scalar: _save_array(np.asarray(scalar)),
-        lambda text: _load_array(text)[()],
-    ),
-    np.dtype: (
-        "numpy.dtype",
-        lambda dtype: _save_array(np.empty(0, dtype)),
-        lambda text: _load_array(text).dtype,
-    ),
-}
-_DECODERS = {name: load for name, _, load in _CODECS.values()}
+def encode_table(values: Collection[Any]) -> Raw | None:
+    """A short cut with no Python loop, for many scalars or many like containers of them. Otherwise None."""
+    if len(values) < _FEWEST_ROWS:
+        return None
+    cells = rows = values if type(values) is list else list(values)
+    if (kinds := set(map(type, rows))) in ({list}, {tuple}, {dict}):
+        cells = list(chain.from_iterable(rows))
+        if kinds == {tuple}:
+            rows = list(map(_Tuple, rows))
+        elif kinds == {dict}:
+            cells += chain.from_iterable(map(dict.values, rows))
+            rows = list(map(_Dict, map(tuple, map(dict.values, rows)), map(tuple, rows)))
+        kinds = set(map(type, cells))
+    if not kinds <= SCALARS:
+        return None
+    try:
+        if int in kinds:
+            msgpack.encode(cells)  # the quickest check that all fit in 64 bits
+        text = encode_json(rows)
+    except (OverflowError, UnicodeEncodeError):
+        return None
+    # NaN and the infinities are written as null.
+    if float in kinds and text.count(b"null") != (cells.count(None) if type(None) in kinds else 0):
+        return None
+    return Raw(text)
 
 
 def _is_json(value: Any) -> bool:
@@ -150,76 +133,96 @@ def _is_json(value: Any) -> bool:
     return value is None or kind is bool
 
 
-def _encode_all(values: Collection[Any], depth: int = 0) -> Any:
+def _encode_all(values: Collection[Any], depth: int, code: Code | None) -> Any:
     if depth <= DEEPEST and (table := encode_table(values)):
         return table
     encoded: list[Any] = []
     try:
         for value in values:
-            encoded.append(encode(value, depth))
+            encoded.append(encode(value, depth, code))
     except Unstorable as error:
         error.position = len(encoded)
         raise
     return encoded
 
 
-def encode(value: Any, depth: int = 0) -> Any:
-    """A deep copy of `value` that JSON can hold."""
+def encode(value: Any, depth: int = 0, code: Code | None = None) -> Any:
+    """A deep copy that JSON can hold. It adds to `code`."""
     if _is_json(value):
         return value
-    kind = type(value)
-    if kind in TYPE_NAMES:
-        return _encode_container(value, depth)
-    if isinstance(value, torch.Tensor) or is_tensor_like_array(value) or is_stateful(value):
+    entry = type_of(value)
+    if (is_live(value) and entry is not UNINITIALIZED) or is_tensor_like_array(value):
         raise NotPlain
-    kind = next((base for base in (np.generic, np.dtype) if isinstance(value, base)), kind)
-    if kind not in _CODECS:
-        raise Unstorable(f"a value of type {kind.__module__}.{kind.__qualname__}")
-    name, save, _ = _CODECS[kind]
-    return {"type": name, "value": save(value)}
-
-
-def _encode_container(container: Any, depth: int) -> Any:
+    if not entry:
+        raise Unstorable(f"a value of type {qualified_name(type(value))}")
     if depth > DEEPEST:
-        raise Unstorable(f"a container that holds itself, or is nested more than {DEEPEST} deep")
-    name = TYPE_NAMES[type(container)]
-    children = container if name in SEQUENCES else items_of(container).values()
+        raise Unstorable(TOO_DEEP)
+    extra = encode(extra_of(entry, value), depth + 1, code)
+    if entry.class_from == "state" and code is not None:
+        code[extra] = code_of(entry, value)
+    encoded = _encode_parts(entry, entry.split(value), depth + 1, code)
+    if extra is not None:
+        encoded["extra"] = extra
+    return encoded["value"] if entry.name == "list" else encoded
+
+
+def _encode_parts(entry: Type, parts: Any, depth: int, code: Code | None) -> dict[str, Any]:
+    if entry.form == "value":
+        try:
+            return {
+                "type": entry.name,
+                "value": parts if type(parts) is bytes else encode(parts, depth, code),
+            }
+        except NotPlain:
+            raise Unstorable(
+                f"a {entry.name} that holds tensors or objects", "Use a list or a dict."
+            ) from None
+    is_mapping = entry.form == "mapping"
     try:
-        encoded = _encode_all(children, depth + 1)
+        children = _encode_all(parts.values() if is_mapping else parts, depth, code)
     except Unstorable as error:
-        error.keys.insert(0, list(items_of(container))[error.position])
+        error.keys.insert(0, list(parts)[error.position] if is_mapping else error.position)
         raise
-    if name == "list":
-        return encoded
-    result = {"type": name, "value": encoded}
-    if name not in SEQUENCES:
-        result["keys"] = encode_keys(items_of(container))
-    if (extra := extra_of(container)) is not None:
-        result["extra"] = encode(extra, depth + 1)
-    return result
+    encoded = {"type": entry.name, "value": children}
+    if is_mapping:
+        encoded["keys"] = encode_keys(parts, depth, code)
+    return encoded
 
 
-def encode_keys(keys: Collection[Any]) -> Any:
+def encode_keys(keys: Collection[Any], depth: int = 0, code: Code | None = None) -> Any:
     try:
-        return _encode_all(keys)
+        return _encode_all(keys, min(depth, DEEPEST), code)
     except NotPlain:
-        raise Unstorable("a dict with tensors or objects as keys") from None
+        raise Unstorable("a dict with tensors or objects as keys", "Use their names as keys.") from None
 
 
-def decode(encoded: Any) -> Any:
+def joined(entry: Type, parts: Any, extra: Any) -> Any:
+    return entry.join(parts, extra) if entry.extra or entry.class_from else entry.join(parts)
+
+
+def join_plain(entry: Type, parts: Any, extra: Any) -> Any:
+    """What a reader gets, who has no classes."""
+    return entry.plain(parts) if entry.plain else joined(entry, parts, extra)
+
+
+def decode_keys(keys: Any, join: Join = join_plain) -> list[Any]:
+    if type(keys) is list and SCALARS.issuperset(map(type, keys)):
+        return keys
+    return list(map(hashable, decode(keys, join)))
+
+
+def decode(encoded: Any, join: Join = join_plain) -> Any:
     if type(encoded) is Raw:
         encoded = json.decode(encoded)
     if type(encoded) is list:
-        return encoded[:] if SCALARS.issuperset(map(type, encoded)) else list(map(decode, encoded))
+        if SCALARS.issuperset(map(type, encoded)):
+            return encoded[:]
+        return [decode(child, join) for child in encoded]
     if type(encoded) is not dict:
         return encoded
-    if encoded["type"] in _DECODERS:
-        return _DECODERS[encoded["type"]](encoded["value"])
-    children = decode(encoded["value"])
-    if encoded["type"] == "tuple":
-        return tuple(children)
-    keys = decode(encoded["keys"]) if "keys" in encoded else range(len(children))
-    items = dict(zip(keys, children, strict=True))
-    return (
-        items if encoded["type"] == "dict" else rebuild(encoded["type"], items, decode(encoded.get("extra")))
-    )
+    name, parts = encoded["type"], decode(encoded["value"], join)
+    if "keys" in encoded:
+        parts = dict(zip(decode_keys(encoded["keys"], join), parts, strict=True))
+    if name in ("dict", "tuple"):  # the rows of long tables
+        return parts if name == "dict" else tuple(parts)
+    return join(BY_NAME[name], parts, decode(encoded.get("extra"), join))

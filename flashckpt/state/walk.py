@@ -1,31 +1,43 @@
 """One pass over a state, as cheap as it can be: it runs inside every `save`."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain, compress
-from operator import is_not
+from operator import is_not, itemgetter
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from flashckpt.errors import StateError, UsageError
-from flashckpt.format.keys import ROOT, child_name
+from flashckpt.errors import UsageError
+from flashckpt.format.keys import ROOT, child_name, child_names
 from flashckpt.state import values
-from flashckpt.state.containers import TYPE_NAMES, Unstorable, extra_of, is_stateful, items_of
+from flashckpt.state.containers import Unstorable, is_stateful
 from flashckpt.state.modules import ModuleView, view_of
-from flashckpt.state.naming import ModuleEntries, naming_of
 from flashckpt.state.optimizers import (
+    PARAMETERS,
     PARTITIONED,
+    ModuleEntries,
     ParameterKey,
+    ParameterNames,
+    has_standard_form,
     is_plain_optimizer,
     local_optimizer,
+    module_entries,
+    parameters_of,
 )
-from flashckpt.state.shards import dtensor_type, is_sharded, local_part, placement_of
-from flashckpt.state.tables import SCALARS
+from flashckpt.state.refusals import check_module, check_object, refusal
+from flashckpt.state.rng import RNG
+from flashckpt.state.shards import Shard, dtensor_type, is_sharded, local_part, memory_key, placement_of
+from flashckpt.state.tensors import are_dense
+from flashckpt.state.trainable import Trainable, module_of
+from flashckpt.state.types import BY_CLASS, SINGLE, type_of
+from flashckpt.state.values import SCALARS
 
 _PLAIN_TENSORS = {Tensor, nn.Parameter}
-_NO_TENSORS = {*SCALARS, *TYPE_NAMES}
+_NO_TENSORS = {*SCALARS, *(cls for cls, entry in BY_CLASS.items() if entry.form != "value")}
+_MANY_TENSORS = 64
 TENSOR, ARRAY, OTHER = "t", "a", "-"
 
 
@@ -53,13 +65,17 @@ class _Names(NamedTuple):
     keys: tuple[ParameterKey, ...]
 
 
-def refusal(name: str, error: Unstorable) -> StateError:
-    for key in error.keys[:8]:
-        name = child_name(name, key)
-    return StateError(
-        f"cannot store '{name}': it is {error}, which could not be loaded back. Pass dense tensors, "
-        "arrays, plain values, or objects with state_dict and load_state_dict."
-    )
+class _Memo(dict[int, ModuleView]):
+    """What one walk leaves for the next: a view of each module by its id, and these."""
+
+    def __init__(self) -> None:
+        self.names = ParameterNames([])
+        self.dense: dict[str, tuple[tuple[Any, ...], int]] = {}
+        """The keys and tensor count of each large container whose tensors were all dense."""
+        self.first_keys: tuple[Any, ...] = ()
+        """The top-level keys at the start of the run."""
+        self.code: set[str] = set()
+        """The functions and classes that the state held then."""
 
 
 def check_is_state(state: object) -> None:
@@ -68,7 +84,10 @@ def check_is_state(state: object) -> None:
 
 
 class Flat:
-    """A state's live tensors, copies of its plain values, and its structure."""
+    """A state's live tensors, copies of its plain values, and its structure.
+
+    `cached_views` is the `views` of the walk before, or empty.
+    """
 
     def __init__(self, state: Mapping[Any, Any], cached_views: dict[int, ModuleView]) -> None:
         self.nodes: list[Node] = []
@@ -76,16 +95,27 @@ class Flat:
         self.values: dict[str, Any] = {}
         self.sharded: dict[int, Any] = {}
         """The sharded tensors, by the position of their local parts in `tensors`."""
-        self.views: dict[int, ModuleView] = {}
+        self.views = _Memo()
         self.modules: dict[str, ModuleView] = {}
         self.optimizers: list[tuple[str, Optimizer, dict[int, ParameterKey]]] = []
-        self._cached_views = cached_views
-        self._spellings: list[ModuleEntries] = []
-        self._postponed: list[tuple[str, Optimizer]] = []
+        """Those whose `state` is read directly."""
+        self._last = cached_views if isinstance(cached_views, _Memo) else _Memo()
+        self._entries: list[ModuleEntries] = []
+        self._postponed: list[tuple[str, Optimizer, int]] = []
+        self._generators: list[tuple[str, RNG]] = []
+        self._cut_by_hand: dict[int, Shard] = {}
+        self._code: values.Code = {}
+        self._is_distributed = dist.is_available() and dist.is_initialized()
         check_is_state(state)
-        self._container(ROOT, state if type(state) in TYPE_NAMES else dict(state), 0)
-        for name, optimizer in self._postponed:  # by now every parameter has its name
-            self._optimizer(name, optimizer)
+        self._container(ROOT, state if type(state) in _NO_TENSORS else dict(state), 0)
+        is_same = self._entries == self._last.names.modules
+        self.views.names = self._last.names if is_same else ParameterNames(self._entries)
+        for name, optimizer, depth in self._postponed:  # by now every parameter has its name
+            self._optimizer(name, optimizer, depth)
+        for name, generators in self._generators:  # last, since another `state_dict` may draw from them
+            self._visit(name, generators.state_dict(), 1)
+        self.views.first_keys = self._last.first_keys or self.nodes[0].keys
+        self.views.code |= self._last.code
 
     def structure(self) -> tuple[Any, ...]:
         """Equal between two walks if every tensor has the same name, kind and placement."""
@@ -104,35 +134,59 @@ class Flat:
 
     def _visit(self, name: str, value: Any, depth: int) -> None:
         try:
-            if type(value) is _Names:
+            if depth > values.DEEPEST:
+                raise Unstorable(values.TOO_DEEP)
+            if type(value) in _NO_TENSORS:
+                self._value(name, value, depth)
+            elif type(value) is _Names:
                 self.nodes.append(Node(name, "names", value.keys, None, OTHER * len(value.keys)))
             elif type(value) is _Branching:
                 self._node(name, value.type, tuple(value.items), value.items.values(), None, depth)
-            elif isinstance(value, nn.Module):
+            elif isinstance(value, nn.Module | Trainable):
                 self._module(name, value, depth)
-            elif is_plain_optimizer(value):
-                self._postponed.append((name, value))
+            elif isinstance(value, RNG):
+                self._generators.append((name, value))
             elif is_stateful(value):
-                self._visit(name, value.state_dict(), depth + 1)
-            elif depth > values.DEEPEST:
-                raise Unstorable(
-                    f"a container that holds itself, or is nested more than {values.DEEPEST} deep"
-                )
+                check_object(value)
+                if isinstance(value, Optimizer):
+                    self._postponed.append((name, value, depth))
+                else:
+                    self._visit(name, value.state_dict(), depth + 1)
             else:
-                try:
-                    self.values[name] = values.encode(value, depth)
-                except values.NotPlain:
-                    self._container(name, value, depth)
+                self._value(name, value, depth)
         except Unstorable as error:
             raise refusal(name, error) from None
 
+    def _value(self, name: str, value: Any, depth: int) -> None:
+        try:
+            self.values[name] = values.encode(value, depth, self._code)
+        except values.NotPlain:
+            self._container(name, value, depth)
+        if self._code:
+            self._note_code(name)
+
+    def _note_code(self, name: str) -> None:
+        """A restore takes functions, and classes with their own pickling, only from its own state."""
+        found, self._code = set(self._code), {}
+        new = found - self._last.code
+        if new and name.partition("/")[0] in child_names(ROOT, self._last.first_keys):
+            raise Unstorable(
+                f"or holds {min(new)}, which the state did not hold at the start of the run",
+                "Save its name or its data, or put it in the state before restore.",
+            )
+        self.views.code |= found
+
     def _container(self, name: str, container: Any, depth: int) -> None:
-        if type(container) not in TYPE_NAMES:
-            raise Unstorable(f"a {type(container).__name__} where a container of tensors should be")
-        items = items_of(container)
-        self._node(
-            name, TYPE_NAMES[type(container)], tuple(items), items.values(), extra_of(container), depth
-        )
+        entry = type_of(container)
+        if not entry or entry.form == "value" or is_sharded(container):
+            entry = SINGLE
+        parts, extra = entry.split(container), values.extra_of(entry, container)
+        if self._code:
+            self._note_code(name)
+        if entry.form == "mapping":
+            self._node(name, entry.name, tuple(parts), parts.values(), extra, depth)
+        else:
+            self._node(name, entry.name, tuple(range(len(parts))), parts, extra, depth)
 
     def _node(
         self,
@@ -144,12 +198,12 @@ class Flat:
         depth: int,
     ) -> None:
         kinds = set(map(type, children))
-        if self._take_all(children, kinds):
+        if self._take_all(name, keys, children, kinds):
             self.nodes.append(Node(name, type_name, keys, extra, TENSOR * len(keys)))
             return
         if kinds == {dict} and all(children):
             cells = list(chain.from_iterable(map(dict.values, children)))
-            if self._take_all(cells, set(map(type, cells))):
+            if self._take_all(name, keys, cells, set(map(type, cells))):
                 self.nodes.append(Node(name, type_name, keys, extra, list(map(tuple, children))))
                 return
         letters = "".join(
@@ -159,33 +213,52 @@ class Flat:
             ]
         )
         self.nodes.append(Node(name, type_name, keys, extra, letters))
+        others = []
         for key, child, letter in zip(keys, children, letters, strict=True):
             if type(child) in SCALARS:
                 self.values[child_name(name, key)] = values.encode(child)
             elif letter == OTHER:
-                self._visit(child_name(name, key), child, depth + 1)
+                others.append((child_name(name, key), child))
+        if self._is_distributed:  # a `state_dict` may be a collective, so all ranks call them in one order
+            others.sort(key=itemgetter(0))
+        for child_path, child in others:
+            self._visit(child_path, child, depth + 1)
 
-    def _take_all(self, children: Collection[Any], kinds: set[type]) -> bool:
-        """Takes all if they are ordinary tensors or DTensors, and otherwise none."""
+    def _take_all(
+        self, name: str, keys: tuple[Any, ...], children: Collection[Any], kinds: set[type]
+    ) -> bool:
+        """Takes all if they are dense tensors or DTensors, and otherwise none."""
         if kinds <= _PLAIN_TENSORS:
-            self.tensors += children
-            return True
+            if is_dense := self._are_dense(name, keys, children):
+                self.tensors += children
+            return is_dense
         if kinds - _PLAIN_TENSORS != {dtensor_type()}:
             return False
         parts = [child if type(child) in _PLAIN_TENSORS else child._local_tensor for child in children]
-        if not set(map(type, parts)) <= _PLAIN_TENSORS:
+        if not (set(map(type, parts)) <= _PLAIN_TENSORS and self._are_dense(name, keys, parts)):
             return False
         self.sharded |= compress(enumerate(children, len(self.tensors)), map(is_not, children, parts))
         self.tensors += parts
         return True
 
+    def _are_dense(self, name: str, keys: tuple[Any, ...], tensors: Collection[Tensor]) -> bool:
+        """Many tensors are asked again only when their keys change. The capture refuses any it misses."""
+        if len(tensors) <= _MANY_TENSORS:
+            return are_dense(tensors)
+        if is_dense := self._last.dense.get(name) == (keys, len(tensors)) or are_dense(tensors):
+            self.views.dense[name] = (keys, len(tensors))
+        return is_dense
+
     def _take_tensor(self, parent: str, key: Any, value: Any) -> str:
         if is_sharded(value):
+            if type_of(local := local_part(value)):
+                error = Unstorable("a shard whose piece is no dense tensor", "Save plain tensors.")
+                raise refusal(child_name(parent, key), error)
+            if type(value) is Shard:
+                self._cut_by_hand[memory_key(local)] = value
             self.sharded[len(self.tensors)] = value
-            value = local_part(value)
-        if isinstance(value, Tensor):
-            if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__ or nn.parameter.is_lazy(value):
-                raise refusal(child_name(parent, key), Unstorable(f"a {type(value).__name__}"))
+            value = local
+        if isinstance(value, Tensor) and not type_of(value):
             self.tensors.append(value)
             return TENSOR
         if values.is_tensor_like_array(value):
@@ -196,26 +269,54 @@ class Flat:
             return ARRAY
         return OTHER
 
-    def _module(self, name: str, module: nn.Module, depth: int) -> None:
-        view, keys, live = view_of(module, self._cached_views.get(id(module)))
+    def _module(self, name: str, entry: nn.Module | Trainable, depth: int) -> None:
+        module = module_of(entry)
+        view, keys, live = view_of(module, cached := self._last.get(id(module)))
+        if view is not cached:
+            check_module(view)
         self.views[id(module)] = self.modules[name] = view
-        self._spellings.append((name, keys, live))
-        self._node(name, "OrderedDict", keys, live, view.metadata, depth)
+        self._entries.append(module_entries(name, view, keys, live))
+        metadata = view.metadata
+        if isinstance(entry, Trainable):
+            left_out = entry.baseline.unchanged(zip(keys, live, strict=True))
+            is_stored = [key not in left_out for key in keys]
+            keys, live = tuple(compress(keys, is_stored)), list(compress(live, is_stored))
+            metadata = entry.baseline.metadata(metadata, left_out)
+        self._node(name, "OrderedDict", keys, live, metadata, depth)
 
-    def _optimizer(self, name: str, optimizer: Optimizer) -> None:
-        keys, members = naming_of(optimizer, self._spellings)
-        self.optimizers.append((name, optimizer, keys))
-        local = local_optimizer(optimizer)
-        state = dict(zip(map(keys.get, map(id, local.state)), local.state.values(), strict=True))
+    def _optimizer(self, name: str, optimizer: Optimizer, depth: int) -> None:
+        owners: Iterable[int]
+        if is_plain_optimizer(optimizer):
+            local = local_optimizer(optimizer)
+            parts: dict[str, Any] = {"state": local.state, "param_groups": optimizer.param_groups}
+            parts |= {} if local is optimizer else {PARTITIONED: True}
+            owners = map(id, local.state)
+        elif has_standard_form(parts := optimizer.state_dict(), optimizer):
+            local, owners = None, map(list(map(id, parameters_of(optimizer))).__getitem__, parts["state"])
+        else:
+            return self._visit(name, parts, depth + 1)
+        keys, members, unnamed = self.views.names.naming_of(optimizer)
+        if local:
+            self.optimizers.append((name, optimizer, keys))
+        state = dict(zip(map(keys.get, owners), parts["state"].values(), strict=True))
         state.pop(None, None)  # of parameters that have left the optimizer
         groups = {
             number: _Branching("dict", {**group, "params": _Names(members[number])})
-            for number, group in enumerate(optimizer.param_groups)
+            for number, group in enumerate(parts["param_groups"])
         }
-        parts: dict[str, Any] = {
-            "state": _Branching("dict", state),
-            "param_groups": _Branching("list", groups),
-        }
-        if local is not optimizer:
-            parts[PARTITIONED] = True
-        self._visit(name, _Branching("optimizer", parts), 1)
+        parts = parts | {"state": _Branching("dict", state), "param_groups": _Branching("list", groups)}
+        if unnamed:
+            parameters = parameters_of(optimizer)
+            loose: dict[Any, Any] = {position: parameters[position] for position in unnamed}
+            parts[PARAMETERS] = _Branching("dict", loose)
+            if self._cut_by_hand:
+                self._follow_shards(loose, state)
+        self._visit(name, _Branching("optimizer", parts), depth)
+
+    def _follow_shards(self, parameters: dict[Any, Any], state: dict[Any, Any]) -> None:
+        """The state of a parameter that is cut by hand is cut in the same way."""
+        for key, parameter in parameters.items():
+            if shard := self._cut_by_hand.get(memory_key(parameter)):
+                parameters[key] = shard.beside(parameter)
+                if isinstance(state.get(key), dict):
+                    state[key] = {part: shard.beside(value) for part, value in state[key].items()}

@@ -27,7 +27,7 @@ from flashckpt.restore.view import View
 from flashckpt.saver.shares import choose_writers
 from flashckpt.saving.agreement import Agreement, report
 from flashckpt.state.kinds import Declared, Leaf, branches_of
-from flashckpt.state.shards import Shard
+from flashckpt.state.shards import Region
 from flashckpt.state.walk import Flat
 
 RANKS_PER_NODE = 8
@@ -59,7 +59,7 @@ class Job:
 
     def _lay_out(self, rank: int) -> tuple[Layout, memoryview]:
         flat = Flat(self._state, {})
-        shard = Shard(_SHAPE, (rank * self._rows, 0), f"shard {rank}", 1) if self._sharded else None
+        shard = Region(_SHAPE, (rank * self._rows, 0), f"shard {rank}", 1) if self._sharded else None
         leaves = [
             Leaf(name, "sharded" if shard else "replicated", False, shard) for name, *_ in flat.tensor_names()
         ]

@@ -16,7 +16,9 @@ from flashckpt.restore.build import Builder
 from flashckpt.restore.read import read_alone
 from flashckpt.restore.select import Selection
 from flashckpt.restore.view import Stored, View
+from flashckpt.state.containers import Type
 from flashckpt.state.kinds import Declared
+from flashckpt.state.types import QUANTIZED, SPARSE
 from flashckpt.state.values import TORCH_DTYPES
 from flashckpt.storage.store import Store
 
@@ -49,6 +51,12 @@ class _Skeleton(Selection):
         self._cast = cast
         self._unread: dict[str, Unread] = {}
         super().__init__(view, keys)
+
+    def _join(self, name: str, entry: Type, parts: Any, *rest: Any) -> Any:
+        """A sparse or quantized tensor cannot be made of unread ones, so it stays a dict of its parts."""
+        if entry in (SPARSE, QUANTIZED):
+            return {key: str(part) if type(part) is torch.layout else part for key, part in parts.items()}
+        return super()._join(name, entry, parts, *rest)
 
     def _tensor(self, name: str, stored: list[Stored], *_: Any) -> Unread:
         dtype = TORCH_DTYPES[stored[0].entry.dtype]

@@ -1,16 +1,21 @@
 """Starting a run from a torch.save file, safetensors or a DCP directory."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from flashckpt.capture.fence import fence
-from flashckpt.errors import StateError, UsageError, listed
-from flashckpt.integrations.importing.filling import Filling
+from flashckpt.errors import StateError, UsageError
+from flashckpt.integrations.importing.foreign import ForeignMatch
+from flashckpt.integrations.importing.pretrained import Conversions
 from flashckpt.integrations.importing.sources import DCP_METADATA, open_source
 from flashckpt.integrations.trees import subtree
 from flashckpt.saver.outputs import explained
 from flashckpt.state.values import holds_live
 from flashckpt.storage.store import Directory, canonical_url, is_local
+
+_ALONE = "model"
+"""The key of a state that is not a dict."""
 
 
 class Imported(NamedTuple):
@@ -34,19 +39,22 @@ def warm_start(state: Any, source: Directory, *, key: str = "", strict: bool = T
     if not is_local(location := canonical_url(source)):
         raise UsageError(f"warm_start reads local and mounted paths. Download {location} first.")
     path = Path(source).expanduser()  # unresolved, since a model cache's links give its files their names
-    filling = Filling(has_text_keys=(path / DCP_METADATA).is_file())
+    fence()
     with explained("import", location):
-        filling.match("", state, subtree(open_source(path), key, location))
-        problems = filling.mismatched[:]
-        for label, names in (
-            ("not in the source", filling.missing),
-            ("only in the source", filling.unexpected),
+        stored, prefix = subtree(open_source(path), key, location), ""
+        if not isinstance(state, dict):
+            state, stored, prefix = {_ALONE: state}, {_ALONE: stored}, f"{_ALONE}/"
+        elif not isinstance(stored, Mapping):
+            raise StateError(f"the state is a dict, but {location} holds a {type(stored).__name__}")
+        conversions = Conversions(state, stored)
+        match = ForeignMatch(conversions.stored, state, strict=strict, is_dcp=(path / DCP_METADATA).is_file())
+        missing = match.missing
+        match.missing = [name for name in missing if name not in conversions.tolerated]
+        tolerated = [name for name in missing if name in conversions.tolerated]
+        if problems := match.problems(
+            [name for name in match.left_over if name not in conversions.tolerated]
         ):
-            problems += [f"{label}: {listed(names)}"] * bool(strict and names)
-        if problems:
-            lines = listed(problems, separator="\n  ")
-            raise StateError(f"the state does not match {location}. Nothing was changed.\n  {lines}")
-        fence()
-        for action in filling.actions:
-            action()
-    return Imported(filling.missing, filling.unexpected)
+            raise StateError(f"the state does not match {location}. Nothing was changed.\n{problems}")
+        match.apply()
+    reported = (tolerated + match.missing, match.left_over + match.rejected)
+    return Imported(*([name.removeprefix(prefix) for name in names] for names in reported))

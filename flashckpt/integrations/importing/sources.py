@@ -7,14 +7,16 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from flashckpt.errors import DamagedError, UsageError
 from flashckpt.integrations import torchfile
+from flashckpt.integrations.trees import unflatten
+from flashckpt.state.values import TORCH_DTYPES
 
 DCP_METADATA = ".metadata"
 _IN_A_FOLDER = (
@@ -25,9 +27,14 @@ _IN_A_FOLDER = (
 )
 
 
-class OnDisk(NamedTuple):
-    shape: tuple[int, ...]
+class OnDisk(Tensor):
+    """A tensor on the meta device, with the means to read its values."""
+
     read: Callable[[], Tensor]
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    return tensor.read() if isinstance(tensor, OnDisk) else tensor
 
 
 def open_source(path: Path) -> Any:
@@ -52,12 +59,7 @@ def _inside(folder: Path, name: str) -> Path:
 def _file(path: Path) -> Any:
     if path.suffix != ".safetensors":
         return torchfile.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    file = safe_open(path, "pt")
-    names = file.keys()
-    return {
-        name: OnDisk(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name))
-        for name in names
-    }
+    return load_file(path)  # it maps the file
 
 
 class _InertUnpickler(pickle.Unpickler):
@@ -69,8 +71,10 @@ class _InertUnpickler(pickle.Unpickler):
                 self.args = args
 
             def __setstate__(self, state: Any) -> None:
-                vars(self).update(state if isinstance(state, dict) else {})
+                vars(self).update(state if isinstance(state, dict) else {"fields": state})
 
+        if module == "torch" and name in TORCH_DTYPES:
+            return TORCH_DTYPES[name]
         return (lambda sizes: tuple(sizes)) if (module, name) == ("torch", "Size") else Inert
 
 
@@ -79,31 +83,20 @@ def _dcp(folder: Path) -> dict[Any, Any]:
     places = {
         (index.fqn, getattr(index, "offset", None)): place for index, place in metadata.storage_data.items()
     }
-    tree: dict[Any, Any] = {}
+    leaves = []
     for name, entry in metadata.state_dict_metadata.items():
         if hasattr(entry, "chunks"):
             chunks = {
                 chunk.offsets: places[name, chunk.offsets] for chunk in entry.chunks if all(chunk.sizes)
             }
-            value = OnDisk(entry.size, partial(_assemble, folder, name, entry.size, chunks))
+            value = torch.empty(entry.size, dtype=entry.properties.fields[0], device="meta").as_subclass(
+                OnDisk
+            )
+            value.read = partial(_assemble, folder, name, entry.size, value.dtype, chunks)
         else:
             value = _read_item(folder, places[name, None])
-        *parents, last = (metadata.planner_data or {}).get(name, (name,))
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[last] = value
-    return {key: _with_lists(child) for key, child in tree.items()}
-
-
-def _with_lists(value: Any) -> Any:
-    """In DCP's paths, only positions in lists are numbers."""
-    if not isinstance(value, dict):
-        return value
-    children = {key: _with_lists(child) for key, child in value.items()}
-    if children and all(type(key) is int for key in children):
-        return [children[position] for position in sorted(children)]
-    return children
+        leaves.append(((metadata.planner_data or {}).get(name, (name,)), value))
+    return unflatten(leaves)
 
 
 def _read_item(folder: Path, place: Any) -> Any:
@@ -114,14 +107,14 @@ def _read_item(folder: Path, place: Any) -> Any:
         return torch.load(io.BytesIO(file.read(place.length)), "cpu", weights_only=True)
 
 
-def _assemble(folder: Path, name: str, shape: tuple[int, ...], chunks: dict[tuple[int, ...], Any]) -> Tensor:
-    whole, covered = None, 0
+def _assemble(
+    folder: Path, name: str, shape: tuple[int, ...], dtype: torch.dtype, chunks: dict[tuple[int, ...], Any]
+) -> Tensor:
+    whole, covered = torch.empty(shape, dtype=dtype, device="cpu"), 0
     for offsets, place in chunks.items():
         chunk = _read_item(folder, place)
-        whole = chunk.new_empty(shape) if whole is None else whole
         whole[box(offsets, chunk.shape)] = chunk
         covered += chunk.numel()
-    whole = torch.empty(shape) if whole is None else whole
     if covered != whole.numel():
         raise DamagedError(f"the pieces of {name!r} in {folder} do not tile it")
     return whole

@@ -1,0 +1,73 @@
+"""Modules and objects that would save, and then fail to come back whole."""
+
+from functools import lru_cache
+
+import torch.distributed as dist
+
+from flashckpt.errors import StateError
+from flashckpt.format.keys import child_name
+from flashckpt.state.containers import Unstorable
+from flashckpt.state.modules import Member, ModuleView, overrides
+
+_USE_DEEPSPEED = "Use the engine's own save_checkpoint."
+
+
+def refusal(name: str, error: Unstorable) -> StateError:
+    for key in error.keys[:8]:
+        name = child_name(name, key)
+    return StateError(f"cannot store '{name}': it is {error}. It could not be loaded back. {error.remedy}")
+
+
+@lru_cache(maxsize=256)
+def _is_deepspeed(cls: type) -> bool:
+    return any(base.__name__ in ("DeepSpeedEngine", "ZeROOptimizer") for base in cls.__mro__)
+
+
+def check_object(value: object) -> None:
+    cls: type = type(value)
+    if _is_deepspeed(cls):
+        raise Unstorable(
+            f"DeepSpeed's {cls.__name__}, whose state dict is not all of its state", _USE_DEEPSPEED
+        )
+
+
+def check_module(view: ModuleView) -> None:
+    for member in view.members:
+        module = member.module
+        try:
+            check_object(module)
+            if (
+                not view.is_plain
+                and overrides(module, "get_extra_state")
+                and not overrides(module, "set_extra_state")
+                and not member.is_wrapper
+            ):
+                raise Unstorable("a module with get_extra_state alone", "Give it set_extra_state.")
+        except Unstorable as error:
+            error.keys = [f"{member.prefix}*"] if member.prefix else []
+            raise
+        for name, parameter in module._parameters.items():
+            if attributes := getattr(parameter, "__dict__", None):
+                _check_parameter(member, name, attributes)
+
+
+def _check_parameter(member: Member, name: str, attributes: dict[str, object]) -> None:
+    """DeepSpeed and Megatron mark the parameters of which a rank holds only a part."""
+    if "ds_id" in attributes:
+        error = Unstorable("a parameter that DeepSpeed's ZeRO-3 has partitioned", _USE_DEEPSPEED)
+    elif attributes.get("tensor_model_parallel") and _tensor_parallel_size(member) > 1:
+        error = Unstorable(
+            "one rank's part of a tensor-parallel layer",
+            "Pass each part as a flashckpt.Shard, or pass state_dict() to store them as per-rank values.",
+        )
+    else:
+        return
+    error.keys = [member.prefix + name]
+    raise error
+
+
+def _tensor_parallel_size(member: Member) -> int:
+    """At most. Megatron marks its layers also where the size is 1."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 1
+    return dist.get_world_size(getattr(member.module, "tp_group", None))
