@@ -104,6 +104,22 @@ class Builder:
         self.targets.add_plain(parts[piece.part], piece.start, live, address, size)
         return True
 
+    def new_if_plain(self, name: str, like: Tensor | None) -> Tensor | None:
+        """The same short cut for a new tensor: on the host, or just like a dense one there."""
+        entries, parts = self.view.whole_tensors
+        if not (entry := entries.get(name)) or entry.is_array:
+            return None
+        dtype = TORCH_DTYPES[entry.dtype]
+        if like is not None and not (like.dtype is dtype and like.shape == entry.shape):
+            return None
+        tensor, piece = on_host(entry.shape, dtype), entry.pieces[0]
+        address, size = tensor.data_ptr(), tensor.nbytes
+        if size > HUGE_PAGE:
+            prefer_huge_pages(address, size)
+        if size:
+            self.targets.add_plain(parts[piece.part], piece.start, tensor, address, size)
+        return tensor
+
     def claim(self, name: str, stored: list[Stored], live: Any) -> str | None:
         """The name of another live tensor, if it is tied to this one here but not in the checkpoint."""
         address = local_part(live).data_ptr()
@@ -236,7 +252,12 @@ class Builder:
             self.targets.add(stored, tensor)
 
 
+def is_plain_on_host(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided
+    return is_dense and tensor.is_cpu and tensor.is_contiguous()
+
+
 def is_fillable(value: Any) -> bool:
-    if is_sharded(value):
+    if type(value) not in _PLAIN_TENSORS and is_sharded(value):
         return is_fillable(local_part(value))
     return isinstance(value, Tensor) and not type_of(value) and bool(value.data_ptr() or not value.numel())

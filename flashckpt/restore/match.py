@@ -99,7 +99,8 @@ class Match(ObjectBuilder):
             return live
         if type(live) not in BY_CLASS and live is not ABSENT and _has_identity(live):
             is_tensor = isinstance(live, Tensor) or is_sharded(live)
-            if refill if is_tensor else self.view.branch(name) or self.view.encoded(name, live) is not None:
+            if refill if is_tensor else not self._is_none(name):
+                self.self_loaded.discard(name)
                 return Match.match(self, name, live)
         return super().build(name, live, allocate, refill)
 
@@ -137,6 +138,9 @@ class Match(ObjectBuilder):
 
     def state_dict_for(self, name: str, live: Any) -> Any:
         return self.build(name, live)
+
+    def _is_none(self, name: str) -> bool:
+        return self.view.has_value(name) and self.view.encoded(name) is None
 
     def _is_optimizer(self, name: str) -> bool:
         return (branch := self.view.branch(name)) is not None and branch.type == "optimizer"
@@ -219,7 +223,7 @@ class Match(ObjectBuilder):
     def _by_key(self, name: str, lives: MutableMapping[Any, Any]) -> dict[Any, Any]:
         """Returns the children to replace. DCP makes every key text, so "1" stands for 1 and the reverse."""
         stored = self.keys(name)
-        if all(key in lives for key in stored):
+        if all(map(lives.__contains__, stored)):
             return self.children(name, lives)
         own = set(child_names(name, lives))
         others = {str(key): key for key in stored if child_name(name, key) not in own}

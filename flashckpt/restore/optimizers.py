@@ -7,13 +7,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from flashckpt.format.keys import child_name, child_names
-from flashckpt.restore.build import Allocator, on_device, on_host, resolved, resolved_parts, when_ready
+from flashckpt.restore.build import (
+    Allocator,
+    is_plain_on_host,
+    on_device,
+    on_host,
+    resolved,
+    resolved_parts,
+    when_ready,
+)
 from flashckpt.restore.pairing import Pairing
 from flashckpt.restore.view import ABSENT
 from flashckpt.state.optimizers import PARAMETERS, PARTITIONED, ParameterNames, local_optimizer, parameters_of
 from flashckpt.state.shards import Shard, empty_shard_like, is_dtensor, local_part, memory_key
 from flashckpt.state.types import BY_NAME, TENSOR_TYPES
-from flashckpt.state.values import TORCH_DTYPES, children_of, descendants
+from flashckpt.state.values import TORCH_DTYPES, children_of, decode_keys, descendants
 
 if TYPE_CHECKING:
     from flashckpt.restore.match import Match
@@ -165,10 +173,13 @@ class OptimizerMatch:
         branch = match.view.branch(name)
         if not branch or branch.type != "dict":
             return match.build(name, ABSENT, self._allocator(name, parameter))
-        state, lives = {}, children_of(live)
-        for key in match.keys(name):
-            child = child_name(name, key)
-            if key != "step":
+        state, lives = {}, children_of(live) if live else {}
+        is_plain = not lives and is_plain_on_host(parameter)
+        for key in decode_keys(branch.keys):
+            child, like = child_name(name, key), None if key == "step" else parameter
+            if is_plain and (tensor := match.new_if_plain(child, like)) is not None:
+                state[key] = tensor
+            elif key != "step":
                 state[key] = self._moment(child, parameter, lives.get(key, ABSENT))
             else:
                 is_on_device = group.get("capturable") or group.get("fused")

@@ -20,6 +20,7 @@ from flashckpt.format.schema import (
 )
 from flashckpt.format.snapshots import read_blob
 from flashckpt.state.kinds import Declared
+from flashckpt.state.optimizers import PARAMETERS
 from flashckpt.state.rng import RNG_MARK
 from flashckpt.state.shards import is_dtensor, is_held_by
 from flashckpt.state.types import BY_NAME
@@ -141,7 +142,9 @@ class View:
         if not (self._own and self._same_size):
             return {}, []
         outline = self._own.outline
-        tied = {*outline.aliases, *outline.aliases.values()}
+        # An optimizer's alias of a parameter is never filled.
+        aliases = {name: first for name, first in outline.aliases.items() if f"/{PARAMETERS}/" not in name}
+        tied = {*aliases, *aliases.values()}
         entries = {
             name: entry
             for name, entry in outline.tensors.items()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ SCALARS = {bool, int, float, str, type(None)}
 TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _NUMPY_AS_TENSOR = {np.dtype(name) for name in DTYPES if name in np.sctypeDict and "float8" not in name}
+_COMMON = {cls: entry for cls, entry in BY_CLASS.items() if cls is not np.ndarray}
 _FEWEST_ROWS = 16
 
 Code = dict[str, Any]
@@ -97,8 +98,6 @@ class _Dict(Struct, tag_field="type", tag="dict", gc=False):
 
 def encode_table(values: Collection[Any]) -> Raw | None:
     """A short cut with no Python loop, for many scalars or many like containers of them. Otherwise None."""
-    if len(values) < _FEWEST_ROWS:
-        return None
     cells = rows = values if type(values) is list else list(values)
     if (kinds := set(map(type, rows))) in ({list}, {tuple}, {dict}):
         cells = list(chain.from_iterable(rows))
@@ -134,12 +133,12 @@ def _is_json(value: Any) -> bool:
 
 
 def _encode_all(values: Collection[Any], depth: int, code: Code | None) -> Any:
-    if depth <= DEEPEST and (table := encode_table(values)):
+    if len(values) >= _FEWEST_ROWS and depth <= DEEPEST and (table := encode_table(values)):
         return table
     encoded: list[Any] = []
     try:
         for value in values:
-            encoded.append(encode(value, depth, code))
+            encoded.append(value if _is_json(value) else encode(value, depth, code))
     except Unstorable as error:
         error.position = len(encoded)
         raise
@@ -150,43 +149,43 @@ def encode(value: Any, depth: int = 0, code: Code | None = None) -> Any:
     """A deep copy that JSON can hold. It adds to `code`."""
     if _is_json(value):
         return value
-    entry = type_of(value)
-    if (is_live(value) and entry is not UNINITIALIZED) or is_tensor_like_array(value):
-        raise NotPlain
-    if not entry:
-        raise Unstorable(f"a value of type {qualified_name(type(value))}")
+    entry = _COMMON.get(type(value)) or _plain_type_of(value)
     if depth > DEEPEST:
         raise Unstorable(TOO_DEEP)
-    extra = encode(extra_of(entry, value), depth + 1, code)
+    encoded: dict[str, Any] = {"type": entry.name}
+    extra = encode(extra_of(entry, value), depth + 1, code) if entry.extra or entry.class_from else None
     if entry.class_from == "state" and code is not None:
-        code[extra] = code_of(entry, value)
-    encoded = _encode_parts(entry, entry.split(value), depth + 1, code)
+        code[str(extra)] = code_of(entry, value)
+    parts, is_mapping = entry.split(value), entry.form == "mapping"
+    if entry.form == "value":
+        encoded["value"] = parts if type(parts) is bytes else _encode_content(entry, parts, depth + 1, code)
+    else:
+        try:
+            encoded["value"] = _encode_all(parts.values() if is_mapping else parts, depth + 1, code)
+        except Unstorable as error:
+            error.keys.insert(0, list(parts)[error.position] if is_mapping else error.position)
+            raise
+    if is_mapping:
+        encoded["keys"] = encode_keys(parts, depth + 1, code)
     if extra is not None:
         encoded["extra"] = extra
     return encoded["value"] if entry.name == "list" else encoded
 
 
-def _encode_parts(entry: Type, parts: Any, depth: int, code: Code | None) -> dict[str, Any]:
-    if entry.form == "value":
-        try:
-            return {
-                "type": entry.name,
-                "value": parts if type(parts) is bytes else encode(parts, depth, code),
-            }
-        except NotPlain:
-            raise Unstorable(
-                f"a {entry.name} that holds tensors or objects", "Use a list or a dict."
-            ) from None
-    is_mapping = entry.form == "mapping"
+def _plain_type_of(value: Any) -> Type:
+    entry = type_of(value)
+    if (is_live(value) and entry is not UNINITIALIZED) or is_tensor_like_array(value):
+        raise NotPlain
+    if not entry:
+        raise Unstorable(f"a value of type {qualified_name(type(value))}")
+    return entry
+
+
+def _encode_content(entry: Type, content: Any, depth: int, code: Code | None) -> Any:
     try:
-        children = _encode_all(parts.values() if is_mapping else parts, depth, code)
-    except Unstorable as error:
-        error.keys.insert(0, list(parts)[error.position] if is_mapping else error.position)
-        raise
-    encoded = {"type": entry.name, "value": children}
-    if is_mapping:
-        encoded["keys"] = encode_keys(parts, depth, code)
-    return encoded
+        return encode(content, depth, code)
+    except NotPlain:
+        raise Unstorable(f"a {entry.name} that holds tensors or objects", "Use a list or a dict.") from None
 
 
 def encode_keys(keys: Collection[Any], depth: int = 0, code: Code | None = None) -> Any:
@@ -217,7 +216,7 @@ def decode(encoded: Any, join: Join = join_plain) -> Any:
     if type(encoded) is list:
         if SCALARS.issuperset(map(type, encoded)):
             return encoded[:]
-        return [decode(child, join) for child in encoded]
+        return list(map(decode, encoded, repeat(join)))
     if type(encoded) is not dict:
         return encoded
     name, parts = encoded["type"], decode(encoded["value"], join)
