@@ -14,33 +14,35 @@ if TYPE_CHECKING:
     from flashckpt.integrations.torchfile import async_save as async_save
     from flashckpt.integrations.torchfile import load as load
     from flashckpt.integrations.torchfile import wait as wait
+    from flashckpt.pipeline.handle import Committed as Committed
+    from flashckpt.pipeline.handle import SaveHandle as SaveHandle
     from flashckpt.restore.read import read as read
     from flashckpt.restore.session import Restored as Restored
-    from flashckpt.saving.handle import SaveHandle as SaveHandle
-    from flashckpt.saving.hook import Committed as Committed
     from flashckpt.state.rng import RNG as RNG
     from flashckpt.state.shards import Shard as Shard
     from flashckpt.state.trainable import trainable as trainable
-    from flashckpt.storage.pins import pin as pin
-    from flashckpt.storage.pins import unpin as unpin
+    from flashckpt.storage.steps import pin as pin
+    from flashckpt.storage.steps import steps as steps
+    from flashckpt.storage.steps import unpin as unpin
 
 # Imported on first use, so that the saver and the command start without torch.
 _HOMES = {
     "Checkpointer": "checkpointer",
-    "Committed": "saving.hook",
+    "Committed": "pipeline.handle",
     "ElasticSampler": "elastic.sampler",
     "RNG": "state.rng",
     "Restored": "restore.session",
-    "SaveHandle": "saving.handle",
+    "SaveHandle": "pipeline.handle",
     "Shard": "state.shards",
     "accumulation_steps": "elastic.batches",
     "async_save": "integrations.torchfile",
     "export": "integrations.exporting",
     "load": "integrations.torchfile",
-    "pin": "storage.pins",
+    "pin": "storage.steps",
     "read": "restore.read",
+    "steps": "storage.steps",
     "trainable": "state.trainable",
-    "unpin": "storage.pins",
+    "unpin": "storage.steps",
     "wait": "integrations.torchfile",
     "warm_start": "integrations.importing",
 }

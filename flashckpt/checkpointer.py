@@ -1,62 +1,40 @@
 """The object that a training loop uses."""
 
 import logging
-import multiprocessing.util
-import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import suppress
 from typing import Any, Literal, Self
 
-import torch
 import torch.distributed as dist
 
 from flashckpt.arguments import checked_amount, checked_step
-from flashckpt.capture.capturer import Capturer, Forecast
 from flashckpt.capture.fence import fence
-from flashckpt.capture.layout import Split
-from flashckpt.cgroup import cores_per_rank
-from flashckpt.cluster.channel import Channel, resolve_group
+from flashckpt.cluster.channel import resolve_group
 from flashckpt.collector import collector_paused
-from flashckpt.elastic.stop import StopSwitch
 from flashckpt.elastic.torchrun import warn_about_launcher
-from flashckpt.errors import CheckpointError, StateError, UsageError, sized
+from flashckpt.errors import StateError, UsageError, sized
 from flashckpt.format.keys import Patterns
-from flashckpt.format.schema import Snapshot
-from flashckpt.memory.slots import SlotPool
-from flashckpt.restore.best import stored_scores
+from flashckpt.pipeline.handle import OnCommit, SaveHandle
+from flashckpt.pipeline.run import PATIENCE_SECONDS, Options, Run
+from flashckpt.pipeline.schedule import Schedule, checked_metrics
+from flashckpt.restore.inventory import Candidate
 from flashckpt.restore.origin import Origin, Resume, Step, check_resume
 from flashckpt.restore.read import Keys
 from flashckpt.restore.select import Selection
 from flashckpt.restore.session import B, Restored, Session
 from flashckpt.restore.subset import matcher
-from flashckpt.restore.targets import Targets
 from flashckpt.restore.view import View
-from flashckpt.saver.access import access_for
-from flashckpt.saver.client import SaverClient
-from flashckpt.saver.protocol import Settings
 from flashckpt.saver.status import LaunchStatus
-from flashckpt.saver.upload import lift_upload_limit
-from flashckpt.saving.handle import SaveHandle
-from flashckpt.saving.hook import OnCommit, commit_hook
-from flashckpt.saving.launch import Launch, current_umask
-from flashckpt.saving.pipeline import Pipeline, Save
-from flashckpt.saving.replication import Replication
-from flashckpt.saving.schedule import Schedule, checked_metrics
-from flashckpt.saving.summary import log_first_save
 from flashckpt.state.kinds import Declared
 from flashckpt.state.walk import check_is_state
-from flashckpt.storage.backends import open_store
 from flashckpt.storage.limits import Limits
 from flashckpt.storage.retention import Retention
-from flashckpt.storage.store import Directory, is_local
+from flashckpt.storage.store import Directory
 
 log = logging.getLogger("flashckpt")
-
-_BRIEF_SECONDS = 1.0
-_AT_EXIT_SECONDS = 15.0
 
 
 class Checkpointer:
@@ -109,44 +87,26 @@ class Checkpointer:
     ) -> None:
         if capture not in ("auto", "eager"):
             raise UsageError(f"capture must be 'auto' or 'eager', not {capture!r}")
+        if on_commit is not None and not callable(on_commit):
+            raise UsageError(f"on_commit must be a function, not {on_commit!r}")
         timeout = checked_amount("timeout", timeout, "seconds", most=1e8)
-        self._retention = retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
-        self._schedule = Schedule(persist_every, persist_seconds, retention)
-        limits = Limits(upload_limit, storage_timeout)
-        access = access_for(directory, storage_options)
+        retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
         group = resolve_group(group)
         ranks = frozenset(dist.get_process_group_ranks(group) if group else ())
-        self._declared = Declared(Patterns(replicated), Patterns(per_rank), ranks)
-        self._sequence = 0
-        self._closed = False
-        warn_about_launcher(has_group=group is not None)
-        with ExitStack() as undo:
-            self._channel = channel = Channel(group, timeout)
-            undo.callback(channel.close)
-            store = channel.together(
-                "Checkpointer()", partial(open_store, directory, storage_options, limits)
-            )
-            committed = commit_hook(on_commit, store, channel.rank)
-            settings = Settings(store.url, retention, current_umask(), not is_local(store.url), limits=limits)
-            self._launch = launch = Launch(store, channel, settings, os.fspath(directory))
-            undo.callback(launch.leave, cleanly=True)
-            self._replication = Replication(launch, replicas)
-            self._schedule.begin(channel.rank, stored_scores(store, channel, retention))
-            self._stop = StopSwitch(channel)
-            undo.callback(self._stop.close)
-            undo.callback(channel.close)
-            self._saver = SaverClient(launch.folder, access, self._stop.request)
-            undo.pop_all()
-        local = launch.topology.local_ranks
-        split = Split(channel.world, local.index(channel.rank), len(local))
-        self._capturer = Capturer(
-            self._declared, split, cores_per_rank(len(local)), deferred=capture == "auto"
+        options = Options(
+            directory,
+            storage_options,
+            retention,
+            Schedule(persist_every, persist_seconds, retention),
+            Limits(upload_limit, storage_timeout),
+            Declared(Patterns(replicated), Patterns(per_rank), ranks),
+            replicas,
+            on_commit,
+            deferred=capture == "auto",
         )
-        self._slots = SlotPool(launch.folder, len(local))
-        summarise = partial(log_first_save, self._declared) if channel.rank == 0 else lambda save: None
-        self._pipeline = Pipeline(launch, self._slots, self._replication, self._saver, summarise, committed)
-        # Unlike atexit, this also runs in multiprocessing's workers, and not in forked children.
-        self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
+        warn_about_launcher(has_group=group is not None)
+        self._run = Run(options, group, timeout)
+        weakref.finalize(self, self._run.close_in_background).atexit = False
 
     @collector_paused()
     def save(
@@ -163,34 +123,10 @@ class Checkpointer:
         If an earlier save has failed in the background, this one is still taken, and that error is raised.
         """
         started = time.perf_counter()
-        self._check_open()
-        self._pipeline.raise_if_cut_off()
-        launch, step, numbers = self._launch, checked_step(step), checked_metrics(metrics)
-        if step < launch.floor:
-            raise UsageError(
-                f"cannot save step {step}: {launch.store.url} is already at step {launch.floor}. Call "
-                "restore() to resume, restore(step=...) to go back, or use a new directory."
-            )
-        plan = self._capturer.plan(state)
-        launch.lease.renew_if_removed()
-        self._slots.pinner = self._capturer.pinner
-        slot = self._slots.acquire(plan.layout.size, self._pipeline.why_no_slot)
-        try:
-            capture = self._capturer.start(plan, slot)
-        except BaseException:
-            self._slots.release(slot)
-            raise
-        self._sequence += 1
-        launch.floor = step
-        topology, persist = launch.topology, self._schedule.should_persist(step, persist, numbers)
-        attempt = launch.attempt(self._sequence)
-        snapshot = Snapshot(
-            attempt, step, topology.world, len(topology.nodes), persist, time.time(), numbers, [], {}
-        )
-        handle = SaveHandle(step, capture.deferred_bytes, capture.hurry)
-        self._pipeline.submit(Save(handle, capture, plan.flat.values, launch.marker, snapshot))
+        self._run.check_open()
+        handle = self._run.save(checked_step(step), state, persist, checked_metrics(metrics))
         # Last, so that a caller who catches it has skipped no save, and is still in step with other ranks.
-        self._pipeline.raise_failure()
+        self._run.engine.raise_failure()
         handle.stall_seconds = time.perf_counter() - started
         return handle
 
@@ -216,19 +152,17 @@ class Checkpointer:
         started = time.perf_counter()
         check_is_state(state)
         check_resume(resume)
-        origin = self._origin(step).at(directory, storage_options)
+        run, origin = self._run, self._origin(step).at(directory, storage_options)
         session = self._session(origin, matcher(state, keys, strict))
-        filled = session.run("restore", origin.step_for(step, self._retention))
+        filled = session.run("restore", origin.step_for(step, run.options.retention))
         origin.check_found(filled, resume)
         if filled:
-            self._channel.together("restore", filled.builder.apply)
-        if origin.store is self._launch.store:
-            self._launch.resume_from(filled.step if filled else 0, session.inventory.latest_launch)
-            self._schedule.resume_from(filled.step if filled else None)
+            run.channel.run_and_vote("restore", filled.builder.apply)
+        if origin.store is run.launch.store:
+            restored = Candidate(filled.attempt, filled.step) if filled else None
+            run.resume_from(restored, session.inventory, is_partial=keys is not None)
         with suppress(*[StateError] if filled else []):  # a run that only restores needs no storable state
-            self._prepare_to_save(
-                state, filled.builder.targets if filled and strict and keys is None else None
-            )
+            run.prepare_to_save(state, filled.builder.targets if filled and strict and keys is None else None)
         if not filled:
             return None
         seconds = time.perf_counter() - started
@@ -242,115 +176,54 @@ class Checkpointer:
         patterns = None if keys is None else Patterns(keys)
         origin = self._origin(step)
         session = self._session(origin, lambda view: Selection(view, patterns))
-        filled = session.run("load", origin.step_for(step, self._retention))
+        filled = session.run("load", origin.step_for(step, self._run.options.retention))
         return filled.builder.state if filled else None
 
     def wait(self, timeout: float | None = None) -> None:
         """Return when every save so far is staged, and committed if it was bound for storage."""
-        if not self._closed:
-            self._pipeline.wait_committed(timeout)
+        if not self._run.is_closed:
+            self._run.check_open()
+            self._run.engine.wait_stored(timeout)
             fence()
-        self._pipeline.raise_failure()
+        self._run.engine.raise_failure()
 
     def status(self) -> LaunchStatus:
         """This node's figures, as `flashckpt status` shows them. Any rank may call this alone."""
-        self._check_open()
-        return self._saver.status()
+        self._run.check_open()
+        return self._run.engine.saver.status()
 
     def should_stop(self) -> bool:
         """True on all ranks at the same call, once any has had SIGTERM, SIGUSR1 or an eviction notice.
 
         Every rank calls this each step. The first call installs the signal handlers.
         """
-        self._check_open()
-        return self._stop.should_stop()
+        self._run.check_open()
+        return self._run.stop.should_stop()
 
     def close(self) -> None:
         """Persist the newest snapshot, then free the memory. Every rank calls this."""
-        # In a `finally` block with an exception on its way up, the other ranks will not be coming.
-        self._close(together=self._channel.world == 1 or not _is_failure(sys.exception()))
+        # In a `finally` block with an exception on its way up, the other ranks may not be coming.
+        self._run.close(patience=PATIENCE_SECONDS if _is_failure(sys.exception()) else None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._close(together=not _is_failure(error))
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise UsageError(f"this Checkpointer of {self._launch.store.url} is closed")
+        self._run.close(together=not _is_failure(error))
 
     def _origin(self, step: Step) -> Origin:
-        self._check_open()
-        self._pipeline.wait_agreed()
+        self._run.check_open()
+        self._run.engine.wait_agreed()
         if isinstance(step, str):  # the best step is looked for in storage
-            self._pipeline.wait_committed()
+            self._run.engine.wait_stored()
         fence()
-        return Origin(self._launch.store, self._channel, self._launch.topology, self._launch.root)
+        return self._run.origin()
 
     def _session(self, origin: Origin, prepare: Callable[[View], B]) -> Session[B]:
-        channel = self._channel
-
-        def prepare_snapshot(snapshot: Snapshot) -> B:
-            return prepare(View(snapshot, channel.rank, channel.world, self._declared))
-
-        return Session(*origin, prepare_snapshot)
-
-    def _prepare_to_save(self, state: Mapping[Any, Any], restored: Targets | None) -> None:
-        """Refuse a state that could not be saved, and start reserving memory for one that can."""
-        if self._sequence:
-            return
-        if restored and self._channel.world == 1 and not torch.cuda.is_initialized():  # no need for a walk
-            return self._pipeline.prepare(Forecast.of_own(restored.size, len(restored.tensors)).slot_size(1))
-        forecast = self._channel.together("restore", partial(self._capturer.forecast, state))
-        groups = self._channel.exchange("restore", forecast.replicated_keys, str)
-        alike = next(ranks for _, ranks in groups if self._channel.rank in ranks)
-        sharers = [rank for rank in self._launch.topology.local_ranks if rank in alike]
-        self._capturer.split = Split(self._channel.world, sharers.index(self._channel.rank), len(sharers))
-        self._slots.pinner = self._capturer.pinner
-        self._pipeline.prepare(forecast.slot_size(len(sharers)))
-
-    def _close_at_exit(self) -> None:
-        try:
-            self._close(together=not hasattr(sys, "last_value"), patience=_AT_EXIT_SECONDS)
-        except CheckpointError as error:
-            log.error("closing at exit: %s", error)
-
-    def _close(self, *, together: bool, patience: float | None = None) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        self._finalizer.cancel()
-        pipeline, is_done = self._pipeline, False
-        if self._stop.requested:
-            lift_upload_limit(self._launch.folder)
-        try:
-            fence()
-            if together:
-                pipeline.wait_agreed()
-                self._channel.gather("close()", timeout=patience)
-                pipeline.wait_committed()
-                pipeline.persist_newest()
-                is_done = not pipeline.newest or pipeline.newest.is_committed
-                with suppress(CheckpointError):  # the first rank to hang up may cut this short for others
-                    self._channel.gather("close()")
-        finally:
-            self._release(keep_memory=self._stop.requested or not is_done)
-        if together:
-            pipeline.raise_failure()
-
-    def _release(self, *, keep_memory: bool) -> None:
-        self._pipeline.finish_copy()
-        with suppress(TimeoutError):
-            self._pipeline.wait_agreed(_BRIEF_SECONDS)
-        self._channel.close()
-        self._saver.close()
-        self._pipeline.close()
-        self._stop.close()
-        self._slots.close(keep_published=keep_memory)
-        self._replication.close(keep_published=keep_memory)
-        self._launch.leave(cleanly=not keep_memory)
-        del self._capturer  # it refers to the user's modules
+        channel, declared = self._run.channel, self._run.options.declared
+        return Session(
+            *origin, lambda snapshot: prepare(View(snapshot, channel.rank, channel.world, declared))
+        )
 
 
 def _is_failure(error: BaseException | None) -> bool:

@@ -1,6 +1,7 @@
 """The errors that flashckpt raises, and how they travel between processes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import msgspec
@@ -30,6 +31,14 @@ class DamagedError(CheckpointError):
     """Stored or received bytes are missing or fail their checks."""
 
 
+class DirectoryMissingError(CheckpointError):
+    """The destination is not the one that the job started with: it was deleted, emptied or unmounted."""
+
+
+class OvertakenError(CheckpointError):
+    """Another job writes to the directory, or it was rolled back."""
+
+
 class RankError(CheckpointError):
     """Another rank is absent, dead or out of step."""
 
@@ -53,6 +62,18 @@ class Failure(msgspec.Struct, frozen=True):
     def error(self, context: str = "") -> CheckpointError:
         kinds = {kind.__name__: kind for kind in CheckpointError.__subclasses__()}
         return kinds.get(self.kind, CheckpointError)(context + self.message)
+
+
+@contextmanager
+def explained(action: str, location: str) -> Iterator[None]:
+    """Any other error becomes a `StorageError` that says what could not be done."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        cause = (isinstance(error, OSError) and error.strerror) or Failure.of(error).message
+        raise StorageError(f"cannot {action} {location}: {cause}") from error
 
 
 def listed(items: Iterable[object], most: int = 20, separator: str = ", ") -> str:

@@ -180,7 +180,7 @@ def test_memory_only_saves_go_on_while_an_upload_is_stuck(cluster, directory):
 )
 def test_a_deleted_directory_starts_afresh(cluster, directory, delete):
     cluster.run(stage_and_die, directory, [7])
-    wait_until(lambda: list(cluster.root().glob("*/*.stored")))
+    wait_until(lambda: list(cluster.root().glob("*/*.stored.*")))
     delete(directory)
     assert restore(directory) is None
     assert slots(cluster) == []

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import flashckpt
 from flashckpt.errors import StateError
+from flashckpt.memory.folder import LaunchFolder
 from support.cluster import die, wait_until
 from support.states import assert_same, flip_byte, frozen, make_state, stored_steps, train_step
 
@@ -83,8 +84,9 @@ def test_replicas_are_stored_once_with_the_writing_split_among_nodes(cluster, di
 
 def test_a_node_holds_replicas_once(cluster, directory):
     cluster.run(train, directory, 1, "agreed", nodes="aaaa")
-    wait_until(lambda: len(list(cluster.root().glob("*/*.slot"))) == 4)
-    assert sum(slot.stat().st_size for slot in cluster.root().glob("*/*.slot")) < 1.5 * STATE_BYTES
+    ((folder, (entry,)),) = [(one, one.entries()) for one in LaunchFolder.all(cluster.root())]
+    assert len(entry.slots) == 4
+    assert sum(folder.slot_path(slot).stat().st_size for slot in entry.slots) < 1.5 * STATE_BYTES
 
 
 def test_an_empty_newcomer_as_rank_0_gets_the_survivors_step(cluster, directory):

@@ -18,7 +18,7 @@ from benchmarks.sandbox import Sandbox, saver_processes
 from benchmarks.system import milliseconds, wait_until
 from flashckpt.memory.root import memory_root
 from flashckpt.saver.contact import saver_status
-from flashckpt.saver.notices import POLL_SECONDS
+from flashckpt.saver.eviction import POLL_SECONDS
 from support.metadata import metadata_service
 
 STATUS = Measure("status", "ms", Target(bound=400))

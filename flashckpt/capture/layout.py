@@ -12,8 +12,7 @@ from flashckpt.capture.sources import Sources
 from flashckpt.format.checksums import content_id
 from flashckpt.format.parts import PAGE, Box, PartLayout, cut_into_parts, part_size_for, round_up
 from flashckpt.format.schema import Branch, Outline, Part, Piece, TensorEntry
-from flashckpt.format.snapshots import add_blob
-from flashckpt.saver.shares import balance
+from flashckpt.format.snapshots import add_blob, balance
 from flashckpt.state.kinds import Leaf
 from flashckpt.state.values import DTYPE_NAMES
 

@@ -8,9 +8,8 @@ import typer
 
 from flashckpt.errors import StorageError, UsageError
 from flashckpt.format.files import StepFile
-from flashckpt.storage import catalog
-from flashckpt.storage.backends import open_store
-from flashckpt.storage.store import Store, is_local
+from flashckpt.storage.steps import listed_commits, open_existing
+from flashckpt.storage.store import Store
 
 DirectoryArgument = Annotated[str, typer.Argument(metavar="DIR", help="A checkpoint directory: path or URL.")]
 StepOption = Annotated[int | None, typer.Option(min=0, help="This step instead of the newest.")]
@@ -25,15 +24,13 @@ def storage_options() -> dict[str, Any]:
 
 
 def open_directory(directory: str) -> Store:
-    store = open_store(directory, storage_options())
-    if is_local(store.url) and not os.path.isdir(store.url):
-        raise StorageError(f"there is no directory {store.url}")
-    return store
+    return open_existing(directory, storage_options())
 
 
 def chosen_commits(store: Store, step: int | None = None) -> list[StepFile]:
-    """The commit of `step`, or of every step, oldest first. Never empty."""
-    commits = catalog.current_commits(catalog.all_files(store))
+    """The commit of `step`, or of every step. Never empty, and the last is the one that a restore takes."""
+    listed = sorted(listed_commits(store), key=lambda pair: not pair[1])  # the abandoned first
+    commits = [commit for commit, _ in listed]
     if not (chosen := [commit for commit in commits if step in (None, commit.step)]):
         raise StorageError(f"{store.url} has no {'checkpoint' if step is None else f'step {step}'}")
     return chosen

@@ -7,7 +7,7 @@ from flashckpt.cli._output import AsJson, print_json, print_table
 from flashckpt.cli._storage import DirectoryArgument, open_directory
 from flashckpt.errors import DamagedError, sized
 from flashckpt.format.files import StepFile
-from flashckpt.storage import catalog
+from flashckpt.storage.steps import listed_commits, manifest_or_damage
 from flashckpt.storage.store import Store
 from flashckpt.threads import each
 
@@ -16,6 +16,7 @@ class Listed(msgspec.Struct):
     step: int
     flushed: bool
     """Whether it was a memory-only save that a saver rescued."""
+    abandoned: bool
     time: float | None = None
     bytes: int | None = None
     ranks: int | None = None
@@ -23,20 +24,20 @@ class Listed(msgspec.Struct):
     error: str | None = None
 
 
-def _describe(store: Store, commit: StepFile) -> Listed | None:
-    flushed = commit.role == "flush-manifest"
-    try:
-        manifest = catalog.read_manifest(store, commit)
-    except DamagedError as error:
-        # A running job's retention may have deleted it since the listing.
-        return Listed(commit.step, flushed, error=str(error)) if store.exists(commit.path) else None
+def _describe(store: Store, listed: tuple[StepFile, bool]) -> Listed | None:
+    commit, abandoned = listed
+    facts = (commit.step, commit.role == "flush-manifest", abandoned)
+    if not (manifest := manifest_or_damage(store, commit)):
+        return None
+    if isinstance(manifest, DamagedError):
+        return Listed(*facts, error=str(manifest))
     snapshot, size = manifest.snapshot, sum(stored.part.size for stored in manifest.files)
-    return Listed(commit.step, flushed, snapshot.time, size, snapshot.world, snapshot.metrics)
+    return Listed(*facts, snapshot.time, size, snapshot.world, snapshot.metrics)
 
 
 def _row(listed: Listed) -> list[object]:
     notes = [f"{name}={value:.6g}" for name, value in listed.metrics.items() if value is not None]
-    notes += ["flushed"] * listed.flushed
+    notes += ["flushed"] * listed.flushed + ["abandoned"] * listed.abandoned
     return [
         listed.step,
         listed.time and time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(listed.time)),
@@ -49,10 +50,10 @@ def _row(listed: Listed) -> list[object]:
 def ls(directory: DirectoryArgument, as_json: AsJson = False) -> None:
     """List the stored steps, oldest first.
 
-    The last one is the one that a restore takes from storage.
+    The last one that is not abandoned is the one that a restore takes from storage.
     """
     store = open_directory(directory)
-    commits = catalog.current_commits(catalog.all_files(store))
+    commits = listed_commits(store)
     steps = [listed for listed in each(partial(_describe, store), commits, store.readers) if listed]
     if as_json:
         print_json(steps)

@@ -5,7 +5,8 @@ import typer
 from flashckpt.cli._output import AsJson, print_json, say
 from flashckpt.cli._storage import DirectoryArgument, open_directory, storage_options
 from flashckpt.errors import UsageError
-from flashckpt.storage import pins
+from flashckpt.storage import steps
+from flashckpt.storage.retention import pinned_steps
 
 
 def pin(
@@ -17,11 +18,11 @@ def pin(
     """Exempt a step from retention, and list the pinned steps."""
     store = open_directory(directory)
     if step is not None:
-        (pins.unpin if remove else pins.pin)(directory, step, storage_options=storage_options())
+        (steps.unpin if remove else steps.pin)(directory, step, storage_options=storage_options())
     elif remove:
         raise UsageError("--remove needs the step to unpin")
-    steps = sorted(pins.pinned_steps(store))
+    pinned = sorted(pinned_steps(store))
     if as_json:
-        print_json(steps)
+        print_json(pinned)
     else:
-        say(f"Pinned: {', '.join(map(str, steps)) or 'none'}")
+        say(f"Pinned: {', '.join(map(str, pinned)) or 'none'}")

@@ -13,10 +13,9 @@ from flashckpt.cli._output import ExitCode
 from flashckpt.cli._serving import Eviction, Grace, MetadataUrl, MetricsHost, MetricsPort, adopt
 from flashckpt.errors import CheckpointError
 from flashckpt.memory.root import memory_root
-from flashckpt.saver import drain
-from flashckpt.saver.contact import insist
+from flashckpt.saver.contact import request_or_start
 from flashckpt.saver.protocol import RUN_VARIABLE, Configure, Status, Stop
-from flashckpt.saver.status import LaunchStatus
+from flashckpt.saver.status import DRAIN_POLL_SECONDS, Drain, LaunchStatus, report_durability
 
 log = logging.getLogger("flashckpt")
 
@@ -34,14 +33,14 @@ def _start(command: list[str]) -> Child:
 
 def _jobs(root: Path, name: str) -> list[LaunchStatus]:
     """Other jobs may share this node's saver. They are neither stopped nor waited for."""
-    status = insist(root, Status()).status
+    status = request_or_start(root, Status()).status
     return [job for job in status.jobs if job.run == name] if status else []
 
 
 def _stop_trainers(root: Path, name: str) -> None:
     """Through the saver, which also reaches those behind a shell script that passes on no signal."""
     try:
-        insist(root, Stop(name))
+        request_or_start(root, Stop(name))
     except CheckpointError as error:  # leaving now could take the trainers down with the container
         log.error("%s", error)
 
@@ -49,7 +48,7 @@ def _stop_trainers(root: Path, name: str) -> None:
 def _is_evicted(root: Path, name: str) -> bool:
     """Whether this node is to go, and its trainers have stopped for that."""
     with suppress(CheckpointError):
-        if status := insist(root, Status()).status:
+        if status := request_or_start(root, Status()).status:
             return bool(status.stopping) and not any(job.trainers for job in status.jobs if job.run == name)
     return False
 
@@ -59,7 +58,7 @@ def _see_through(child: Child, root: Path, name: str, grace: float | None, *, ha
     limit = None
     while child.status is None and not (limit and limit.is_past_grace()):
         if child.attend(_TICK_SECONDS) and not limit:
-            limit = drain.Drain(grace)
+            limit = Drain(grace)
             _stop_trainers(root, name)
         elif has_notices and not limit and child.status is None and _is_evicted(root, name):
             # Or torchrun would bring this node back into the job, only to be stopped again.
@@ -68,11 +67,11 @@ def _see_through(child: Child, root: Path, name: str, grace: float | None, *, ha
     is_signalled = bool(limit)
     if any(job.trainers for job in _jobs(root, name)) and not is_signalled:
         _stop_trainers(root, name)  # they have outlived the command
-    limit = limit or drain.Drain(None)
+    limit = limit or Drain(None)
     while not limit.is_over(jobs := _jobs(root, name)):
-        if child.attend(drain.POLL_SECONDS) and not is_signalled:
-            limit, is_signalled = drain.Drain(grace), True
-    return drain.report(jobs)
+        if child.attend(DRAIN_POLL_SECONDS) and not is_signalled:
+            limit, is_signalled = Drain(grace), True
+    return report_durability(jobs)
 
 
 def run(
@@ -94,7 +93,7 @@ def run(
     os.environ[RUN_VARIABLE] = name = secrets.token_hex(8)
     root = memory_root()
     become_init()
-    insist(root, Configure(options))
+    request_or_start(root, Configure(options))
     child = _start(command)
     is_durable = _see_through(child, root, name, grace, has_notices=bool(options.eviction))
     if child.status is None:

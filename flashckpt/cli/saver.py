@@ -8,7 +8,7 @@ from flashckpt.cli._output import ExitCode
 from flashckpt.cli._serving import Eviction, Grace, MetadataUrl, MetricsHost, MetricsPort, adopt
 from flashckpt.errors import CheckpointError, SharedMemoryError
 from flashckpt.memory.root import memory_root
-from flashckpt.saver.contact import ask
+from flashckpt.saver.contact import request
 from flashckpt.saver.daemon import Saver
 from flashckpt.saver.protocol import Retire
 
@@ -20,12 +20,12 @@ _ASK_EVERY_SECONDS = 0.01
 def _take_over(root: Path) -> Saver:
     """A trainer may have started a saver on demand first. That one leaves once its flushes are done."""
     asked = False
-    while not (claimed := Saver.claim(root)):
-        if ask(root, Retire()) and not asked:
+    while not (daemon := Saver.take_root(root)):
+        if request(root, Retire()) and not asked:
             log.info("waiting for the saver in %s to make way", root)
             asked = True
         time.sleep(_ASK_EVERY_SECONDS)
-    return claimed
+    return daemon
 
 
 def saver(

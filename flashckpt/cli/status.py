@@ -9,8 +9,8 @@ from flashckpt.cli._output import AsJson, ExitCode, print_json, printable, table
 from flashckpt.errors import sized
 from flashckpt.memory.root import memory_root
 from flashckpt.saver.contact import saver_status
+from flashckpt.saver.protocol import log_path
 from flashckpt.saver.status import LaunchStatus, SaverStatus
-from flashckpt.saver.wire import log_path
 
 _WATCH_SECONDS = 1.0
 
@@ -24,10 +24,10 @@ def _read() -> SaverStatus:
 def _row(job: LaunchStatus) -> list[object]:
     lag = f"{job.lag_steps} step{'s' * (job.lag_steps > 1)}, " if job.lag_steps else ""
     upload = job.upload_bytes and f"{job.uploaded_bytes / job.upload_bytes:.0%} of {sized(job.upload_bytes)}"
-    state = "flushing" if job.flushing else "training" if job.trainers else "ended"
+    states = {"retrying": job.retrying, "flushing": job.flushing, "training": job.trainers}
     return [
         job.directory,
-        state,
+        next((state for state, holds in states.items() if holds), "ended"),
         job.trainers,
         job.staged_step,
         job.persisted_step,

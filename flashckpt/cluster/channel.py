@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from enum import IntEnum
@@ -13,13 +14,15 @@ import torch.distributed as dist
 
 from flashckpt.cluster.handshake import agree_on_launch, new_launch_id
 from flashckpt.errors import Failure, RankError, UsageError, ranks_named
+from flashckpt.threads import in_background
 
 T = TypeVar("T")
 
 FOREVER = 3e8
-"""For waits that last as long as an upload or a run. A dead peer still ends them."""
+"""For waits that last as long as a run. A dead peer still ends them."""
 _FAN_OUT = 4
 _ROLL_CALL_SECONDS = 1.5
+_HEARTBEAT_SECONDS = 2.0
 
 
 class Lane(IntEnum):
@@ -74,7 +77,7 @@ class Channel:
         if self._broken:
             raise RankError(self._broken)
 
-    def gather(
+    def all_gather_bytes(
         self, purpose: str, *payloads: bytes, lane: Lane = Lane.CALLS, timeout: float | None = None
     ) -> dict[bytes, list[int]]:
         """Every distinct payload, with the ranks that gave it. Equal payloads travel once."""
@@ -90,18 +93,18 @@ class Channel:
             raise RankError(self._broken)
         return gathered.payloads
 
-    def exchange(self, purpose: str, value: T, kind: Any, **options: Any) -> list[tuple[T, list[int]]]:
+    def all_gather(self, purpose: str, value: T, kind: Any, **options: Any) -> list[tuple[T, list[int]]]:
         """Every distinct value with its ranks, the lowest rank's first."""
         if self.world == 1:
             return [(value, [0])]
-        payloads = self.gather(purpose, msgspec.json.encode(value), **options)
+        payloads = self.all_gather_bytes(purpose, msgspec.json.encode(value), **options)
         groups = [(msgspec.json.decode(data, type=kind), sorted(ranks)) for data, ranks in payloads.items()]
         return sorted(groups, key=lambda group: group[1][0])
 
-    def everywhere(
+    def run_and_gather(
         self, purpose: str, work: Callable[[], T], kind: Any, **options: Any
     ) -> list[tuple[T, list[int]]]:
-        """Exchange the results of `work`. If it raises on any rank, this raises on all."""
+        """Every rank's result of `work`. If it raises on any rank, this raises on all."""
         if self.world == 1:
             return [(work(), [0])]
         cause = None
@@ -109,17 +112,30 @@ class Channel:
             outcome: tuple[T | None, Failure | None] = (work(), None)
         except Exception as error:
             outcome, cause = (None, Failure.of(error)), error
-        groups = self.exchange(purpose, outcome, tuple[kind | None, Failure | None], **options)
+        groups = self.all_gather(purpose, outcome, tuple[kind | None, Failure | None], **options)
         for (_, failure), ranks in groups:
             if failure:
                 raise failure.error(f"on {ranks_named(ranks)}: ") from cause
         return [(result, ranks) for (result, _), ranks in groups]  # type: ignore[misc]
 
-    def together(self, purpose: str, work: Callable[[], T], **options: Any) -> T:
+    def run_and_vote(self, purpose: str, work: Callable[[], T], **options: Any) -> T:
         """This rank's result of `work`. If it raises on any rank, this raises on all."""
         results: list[T] = []
-        self.everywhere(purpose, lambda: results.append(work()), bool, **options)
+        self.run_and_gather(purpose, lambda: results.append(work()), bool, **options)
         return results[0]
+
+    def run_patiently(
+        self, purpose: str, work: Callable[[], T], kind: Any, lane: Lane
+    ) -> list[tuple[T, list[int]]]:
+        """As `run_and_gather`, for work that may take any time. A rank that freezes still times out."""
+        if self.world > 1:
+            running = in_background("commit", work)
+            is_done = False
+            while not is_done:
+                wait([running], min(_HEARTBEAT_SECONDS, self.timeout / 4))
+                is_done = all(done for done, _ in self.all_gather(purpose, running.done(), bool, lane=lane))
+            work = running.result
+        return self.run_and_gather(purpose, work, kind, lane=lane)
 
     def post_send(self, data: memoryview, rank: int, lane: Lane) -> Any:
         return self._gloo.send([torch.frombuffer(data, dtype=torch.uint8)], rank, lane)

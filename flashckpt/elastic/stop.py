@@ -89,4 +89,6 @@ class StopSwitch:
         with channel.guarded("should_stop", Lane.STOP_VOTE):
             right = (channel.rank + 1) % channel.world
             channel.finish(channel.post_send(memoryview(bytearray(1)), right, Lane.STOP_SIGNAL))
-        return 1 + max(count for count, _ in channel.exchange("should_stop", calls, int, lane=Lane.STOP_VOTE))
+        return 1 + max(
+            count for count, _ in channel.all_gather("should_stop", calls, int, lane=Lane.STOP_VOTE)
+        )

@@ -1,21 +1,26 @@
 """The names of stored files. Whatever does not parse here is not ours, and is never touched."""
 
 import re
+import secrets
 from typing import Literal, NamedTuple, cast
 
 from flashckpt.format.schema import Attempt, StoredPart
 
 LAUNCH_FOLDER = "flashckpt-launches"
+PIN_FOLDER = "flashckpt-pins"
 TEMPORARY_SUFFIX = ".tmp"
 
 Role = Literal["manifest", "flush-manifest", "receipt", "part", "temporary"]
 
 _STEP_FOLDER = re.compile(r"step-([0-9]{9,19})")
+_GENERATION = r"([0-9]{1,18})-([0-9a-f]{12})"
+_ATTEMPT = _GENERATION + r"-([0-9]{1,18})"
 _FILE = re.compile(
-    r"([0-9]{1,18})-([0-9a-f]{12})-([0-9]{1,18})\.([0-9a-f]{8})\."
+    _ATTEMPT + r"\.([0-9a-f]{8})\."
     r"(?:(manifest|flush-manifest|receipt)\.json(\.tmp)?|[0-9a-f]{1,32}\.safetensors)"
 )
-_MARKER = re.compile(r"([0-9]{1,18})-([0-9a-f]{12})\.from-([0-9]{1,19})")
+_MARKER = re.compile(_GENERATION + r"\.open")
+_CLAIM = re.compile(_GENERATION + rf"\.from-([0-9]{{1,19}})(?:\.after-(nothing|{_ATTEMPT}))?")
 
 
 def step_folder(step: int) -> str:
@@ -27,20 +32,34 @@ def parse_step_folder(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def parse_attempt(text: str) -> Attempt:
+    generation, launch, sequence = text.split("-")
+    return Attempt(int(generation), launch, int(sequence))
+
+
+def new_write_id() -> str:
+    """Names one try at writing, so that no file is ever written twice."""
+    return secrets.token_hex(4)
+
+
+def pin_path(step: int) -> str:
+    return f"{PIN_FOLDER}/{step_folder(step)}"
+
+
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
-def part_path(folder: str, attempt: Attempt, writer: str, part_id: str) -> str:
-    return join(folder, f"{attempt}.{writer}.{part_id}.safetensors")
+def part_path(folder: str, attempt: Attempt, write_id: str, part_id: str) -> str:
+    return join(folder, f"{attempt}.{write_id}.{part_id}.safetensors")
 
 
 def stored_part_path(folder: str, attempt: Attempt, stored: StoredPart) -> str:
     return part_path(folder, attempt, stored.writer, stored.part.id)
 
 
-def record_path(step: int, attempt: Attempt, writer: str, role: Role) -> str:
-    return f"{step_folder(step)}/{attempt}.{writer}.{role}.json"
+def record_path(step: int, attempt: Attempt, write_id: str, role: Role) -> str:
+    return f"{step_folder(step)}/{attempt}.{write_id}.{role}.json"
 
 
 class StepFile(NamedTuple):
@@ -49,7 +68,7 @@ class StepFile(NamedTuple):
     attempt: Attempt
     step: int
     role: Role
-    writer: str
+    write_id: str
     folder: str
     name: str
 
@@ -65,27 +84,52 @@ class StepFile(NamedTuple):
 def parse_step_file(step: int, folder: str, name: str) -> StepFile | None:
     if not (match := _FILE.fullmatch(name)):
         return None
-    generation, launch, sequence, writer, role, temporary = match.groups()
+    generation, launch, sequence, write_id, role, temporary = match.groups()
     role = "temporary" if temporary else role or "part"
     attempt = Attempt(int(generation), launch, int(sequence))
-    return StepFile(attempt, step, cast(Role, role), writer, folder, name)
+    return StepFile(attempt, step, cast(Role, role), write_id, folder, name)
 
 
-class LaunchMarker(NamedTuple):
-    """An empty file: this launch has this generation, and saves no step below `floor` in it."""
+class Marker(NamedTuple):
+    """An empty file that a launch keeps while it is open. Its snapshots belong where this file is."""
+
+    generation: int
+    launch: str
+
+    @property
+    def path(self) -> str:
+        return f"{LAUNCH_FOLDER}/{self.generation}-{self.launch}.open"
+
+
+class Claim(NamedTuple):
+    """An empty file, from a launch's first save or a rollback: history goes on from `base`, at `floor`."""
 
     generation: int
     launch: str
     floor: int
+    base: Attempt | None
+    is_binding: bool = True
+    """False if the name gives no base. Readers wrote such files too, so they only bound the steps."""
 
     @property
     def path(self) -> str:
-        return f"{LAUNCH_FOLDER}/{self.generation}-{self.launch}.from-{self.floor}"
+        after = f".after-{self.base or 'nothing'}" if self.is_binding else ""
+        return f"{LAUNCH_FOLDER}/{self.generation}-{self.launch}.from-{self.floor}{after}"
 
     def covers(self, attempt: Attempt) -> bool:
-        return (self.generation, self.launch) == (attempt.generation, attempt.launch)
+        return self[:2] == (attempt.generation, attempt.launch)
+
+    def is_later_than(self, attempt: Attempt) -> bool:
+        return self[:2] > (attempt.generation, attempt.launch)
 
 
-def parse_marker(name: str) -> LaunchMarker | None:
+def parse_marker(name: str) -> Marker | None:
     match = _MARKER.fullmatch(name)
-    return LaunchMarker(int(match[1]), match[2], int(match[3])) if match else None
+    return Marker(int(match[1]), match[2]) if match else None
+
+
+def parse_claim(name: str) -> Claim | None:
+    if not (match := _CLAIM.fullmatch(name)):
+        return None
+    base = parse_attempt(match[4]) if match[5] else None
+    return Claim(int(match[1]), match[2], int(match[3]), base, is_binding=bool(match[4]))

@@ -1,7 +1,7 @@
-"""Questions about snapshots that need no outline, so that the saver can ask them."""
+"""Reading, merging and counting what the ranks have recorded of a snapshot."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 import msgspec
@@ -61,11 +61,10 @@ class Census:
     """Which parts a snapshot consists of, and which nodes copied them."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._has_all_ranks = has_all_ranks(snapshot)
         self.parts: dict[str, Part] = {}
         self.nodes: dict[str, set[int]] = defaultdict(set)
         self.drifted: set[str] = set()
-        """Shares that should be equal on several ranks, and are not."""
+        """Groups of replicated tensors whose samples differ between ranks."""
         nodes_by_holding: dict[str, set[int]] = defaultdict(set)
         for record in snapshot.records:
             nodes_by_holding[record.holding].add(record.node)
@@ -81,6 +80,18 @@ class Census:
                 if samples.setdefault(share, sample) != sample:
                     self.drifted.add(share)
 
-    def is_covered_by(self, part_ids: Iterable[str]) -> bool:
-        """Whether these parts make the snapshot a whole checkpoint."""
-        return self._has_all_ranks and not self.drifted and self.parts.keys() <= set(part_ids)
+    def writers(self) -> dict[str, int]:
+        """The node that writes each part. Every saver reaches the same answer."""
+        return balance((self.parts[part_id], nodes) for part_id, nodes in self.nodes.items())
+
+
+def balance(choices: Iterable[tuple[Part, Collection[int]]]) -> dict[str, int]:
+    """Give each part to the least loaded of its candidates: those with no choice first, then the largest."""
+    load: Counter[int] = Counter()
+    chosen = {}
+    for part, candidates in sorted(
+        choices, key=lambda choice: (len(choice[1]), -choice[0].size, choice[0].id)
+    ):
+        chosen[part.id] = least_loaded = min(sorted(candidates), key=load.__getitem__)
+        load[least_loaded] += part.size
+    return chosen

@@ -21,8 +21,8 @@ from flashckpt.checkpointer import Checkpointer
 from flashckpt.errors import CheckpointError, StateError, UsageError, listed
 from flashckpt.format.keys import ROOT, child_name
 from flashckpt.integrations.trees import is_dropped_by_dcp, put_back, unflatten
+from flashckpt.pipeline.handle import SaveHandle
 from flashckpt.restore.session import Restored
-from flashckpt.saving.handle import SaveHandle
 
 
 def _with_text_keys(value: Any) -> Any:

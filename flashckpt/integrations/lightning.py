@@ -10,19 +10,18 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from flashckpt.integrations import torchfile
-from flashckpt.integrations.torchfile.others import settle_dead
-from flashckpt.saver.outputs import Options
-from flashckpt.storage.store import Directory, canonical_url, is_local
+from flashckpt.pipeline.pending_files import finish_for_dead
+from flashckpt.storage.store import Directory, StorageOptions, canonical_url, is_local
 
 
 class FlashCheckpointIO(TorchCheckpointIO):
     """Writes Lightning's ordinary checkpoint files through the saver. `storage_options` are for fsspec."""
 
-    def __init__(self, storage_options: Options = None) -> None:
+    def __init__(self, storage_options: StorageOptions = None) -> None:
         super().__init__()
         self.storage_options = storage_options
         # Lightning looks for ckpt_path="last" by itself, so a killed run's files must be there by then.
-        settle_dead(None, storage_options)
+        finish_for_dead(None, storage_options)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Directory, storage_options: Any = None

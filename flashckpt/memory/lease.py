@@ -1,12 +1,29 @@
-"""A trainer's sign of life, which the saver watches."""
+"""A trainer's sign of life, which the saver watches, and which keeps other jobs off its directory."""
 
 import logging
+import os
+import stat
+from contextlib import suppress
 
-from flashckpt.memory.launch import LaunchFolder
-from flashckpt.memory.locks import FileLock
+from flashckpt.memory.folder import LaunchFolder
+from flashckpt.memory.locks import FileLock, is_locked
+from flashckpt.memory.reclaim import make_room_for_records
 from flashckpt.memory.root import make_private, write_atomically
 
 log = logging.getLogger("flashckpt")
+
+# A lease's mode says so, which takes no memory and ends with the lease.
+_WRITING, _NOT_WRITING = 0o700, 0o600
+
+
+def is_writing(folder: LaunchFolder) -> bool:
+    """Whether the launch has saved, and none of its trainers here has died."""
+    with suppress(FileNotFoundError):
+        leases = folder.files(".lease")
+        return any(stat.S_IMODE(lease.stat().st_mode) == _WRITING for lease in leases) and all(
+            is_locked(lease, shared=True) for lease in leases
+        )
+    return False
 
 
 class Lease:
@@ -19,7 +36,7 @@ class Lease:
         self._lock = self._take()
 
     def _take(self) -> FileLock:
-        make_private(self._folder.path.parent)
+        make_room_for_records(make_private(self._folder.path.parent))
         make_private(self._folder.path)
         # Locked before it gets its name, or the saver could take the trainer for dead.
         unnamed = self._path.with_suffix(".joining")
@@ -34,7 +51,13 @@ class Lease:
         if self._lock.is_deleted():
             log.warning("%s was deleted; making it again", self._folder.path)
             with self._lock:  # held until there is a new one, or the saver would clear the folder again
+                mode = os.fstat(self._lock.fd).st_mode
                 self._lock = self._take()
+                os.fchmod(self._lock.fd, stat.S_IMODE(mode))
+
+    def set_writing(self, is_writing: bool) -> None:
+        """Whether this launch counts as the directory's writer on this node."""
+        os.fchmod(self._lock.fd, _WRITING if is_writing else _NOT_WRITING)
 
     def give_up(self, *, cleanly: bool) -> None:
         """Unless `cleanly`, the saver takes the trainer for dead, and flushes."""

@@ -3,6 +3,8 @@
 import fcntl
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -52,6 +54,14 @@ def is_locked(path: Path, *, shared: bool) -> bool:
             return not lock.acquire(shared=shared)
     except FileNotFoundError:
         return False
+
+
+@contextmanager
+def node_lock(root: Path) -> Iterator[None]:
+    """Held for a moment by whoever divides the node's memory, or takes a directory, among its jobs."""
+    with FileLock(root / "node.lock", create=True) as lock:
+        lock.acquire(wait=True)
+        yield
 
 
 def _close_inherited() -> None:

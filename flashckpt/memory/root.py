@@ -8,6 +8,9 @@ from pathlib import Path
 
 from flashckpt.errors import SharedMemoryError
 
+LAYOUT_VERSION = 2
+"""In the names of the folders and of the saver's socket, so that releases ignore each other."""
+
 
 def memory_root() -> Path:
     base = os.environ.get("FLASHCKPT_MEMORY_DIR") or "/dev/shm"

@@ -96,9 +96,6 @@ class Slot:
             self._pin_as_reserved(pinner)
         return self._unpin is not None
 
-    def unreserved(self) -> int:
-        return max(0, self.size - os.fstat(self.file.fd).st_blocks * 512)
-
     def is_usable(self) -> bool:
         return not (self.file.is_deleted() or (self.ready.done() and self.ready.exception()))
 

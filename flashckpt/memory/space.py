@@ -30,9 +30,16 @@ def shortage(root: Path, needed: int) -> tuple[str, str]:
     )
 
 
-def out_of_space(folder: Path, slot_size: int, local_ranks: int) -> SharedMemoryError:
+def beyond_margin(folder: Path, snapshot_size: int) -> float:
+    """Bytes that can be taken for comfort. The rest is left to DataLoaders and to training itself."""
+    status = os.statvfs(folder)
+    return min(tmpfs_free(folder) - status.f_blocks * status.f_frsize / 4, memory_headroom() - snapshot_size)
+
+
+def out_of_space(folder: Path, slot_size: int, local_ranks: int, holders: str = "") -> SharedMemoryError:
     needed = 2 * slot_size * local_ranks
     cause, remedy = shortage(folder.parent, needed)
     return SharedMemoryError(
-        f"too little shared memory: this node needs {sized(needed)} for two snapshots, but {cause}. {remedy}"
+        f"too little shared memory: this node needs {sized(needed)} for two snapshots, but {cause}. "
+        f"{holders}{remedy}"
     )

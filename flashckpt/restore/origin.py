@@ -8,9 +8,14 @@ from flashckpt.arguments import checked_step
 from flashckpt.cluster.channel import Channel
 from flashckpt.cluster.topology import Topology
 from flashckpt.errors import CheckpointError, UsageError
-from flashckpt.restore.best import best_step
+from flashckpt.format.snapshots import merge
+from flashckpt.memory.descriptions import StepDescription
+from flashckpt.memory.lifecycle import Action, State
+from flashckpt.restore.inventory import launches_of
+from flashckpt.storage import catalog
 from flashckpt.storage.backends import open_store
-from flashckpt.storage.retention import Retention
+from flashckpt.storage.history import History
+from flashckpt.storage.retention import Retention, Scores, read_scores, score_of
 from flashckpt.storage.store import Directory, Store, is_local
 
 Step = int | Literal["best"] | None
@@ -34,7 +39,7 @@ class Origin(NamedTuple):
             stores.append(open_store(directory, storage_options))
             return "" if is_local(stores[0].url) else stores[0].url
 
-        if len(self.channel.everywhere("restore", open_other, str)) > 1:
+        if len(self.channel.run_and_gather("restore", open_other, str)) > 1:
             raise UsageError(
                 "the ranks passed different directories to restore(). All must pass the same one."
             )
@@ -46,9 +51,42 @@ class Origin(NamedTuple):
 
     def step_for(self, step: Step, retention: Retention) -> int | None:
         """Collective."""
-        if isinstance(step, str) and step == "best":
-            return best_step(self.store, self.channel, retention, self.memory_root)
-        return None if step is None else checked_step(step)
+        if not (isinstance(step, str) and step == "best"):
+            return None if step is None else checked_step(step)
+        if not retention.best_metric:
+            raise UsageError('step="best" needs a metric: pass best_metric= to the Checkpointer')
+        if not (best := retention.best(self.scores(retention.best_metric))):
+            raise CheckpointError(
+                f"no step of {self.store.url} has the metric {retention.best_metric!r}. "
+                "Give it to save(metrics=...)."
+            )
+        return best[0]
+
+    def scores(self, metric: str) -> Scores:
+        """Collective. Of the steps that are stored or about to be, and not abandoned."""
+        groups = self.channel.run_and_gather(
+            "reading the metrics",
+            lambda: [] if self.channel.rank else list(self._read_scores(metric).items()),
+            list[tuple[int, float | None]],
+        )
+        return {step: score for pairs, _ in groups for step, score in pairs if score is not None}
+
+    def _read_scores(self, metric: str) -> dict[int, float | None]:
+        history, scores = History.of(self.store), {}
+        launches = launches_of(self.store, self.memory_root) if self.memory_root else {}
+        for folder in filter(launches.get, launches):
+            for entry, verdict in folder.verdicts()[::-1]:
+                is_owed = (
+                    verdict.action is Action.STORE and entry.state is State.AGREED and not entry.obstacle
+                )
+                if is_owed and not history.passes_over(entry.attempt, entry.step):
+                    found = [one for one in folder.descriptions(entry) if isinstance(one, StepDescription)]
+                    metrics = merge(one.snapshot for one in found).metrics if found else {}
+                    scores[entry.step] = score_of(metrics, metric)
+        live = catalog.stored_steps(catalog.all_files(self.store), history).live
+        return scores | {
+            commit.step: score for commit, score in read_scores(self.store, live, metric).items()
+        }
 
     def check_found(self, found: object, resume: Resume) -> None:
         if not found and (resume == "must" or not self.memory_root):

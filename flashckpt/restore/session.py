@@ -12,7 +12,7 @@ from flashckpt.cgroup import cores_per_rank
 from flashckpt.cluster.channel import Channel
 from flashckpt.cluster.topology import Topology
 from flashckpt.errors import CheckpointError, DamagedError, StateError, listed
-from flashckpt.format.schema import Snapshot
+from flashckpt.format.schema import Attempt, Snapshot
 from flashckpt.restore.build import Builder
 from flashckpt.restore.inventory import Candidate, Copies, Inventory
 from flashckpt.restore.match import Match
@@ -25,6 +25,8 @@ log = logging.getLogger("flashckpt")
 
 B = TypeVar("B", bound=Builder)
 Source = Literal["memory", "peer", "storage"]
+
+_MOST_CHASES = 5  # of a running job's newest snapshot, before an older step will do
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Filled(NamedTuple, Generic[B]):
     step: int
     source: Source
     unexpected: list[str]
+    attempt: Attempt
 
 
 class Session(Generic[B]):
@@ -66,23 +69,21 @@ class Session(Generic[B]):
         self._prepare = prepare
         self._overwritten: set[str] = set()
         self._damage: list[str] = []
+        self._vanished = 0
 
     def run(self, call: str, step: int | None) -> Filled[B] | None:
         """None if there is no checkpoint at all."""
         purpose = call if step is None else f"{call}(step={step})"
-        tried: set[Candidate] = set()
         with self.inventory:
-            queue = self.inventory.candidates(purpose, step)
-            while queue:
-                tried.add(candidate := queue.pop(0))
-                damage_before = len(self._damage)
-                if filled := self._try(candidate):
-                    return filled
-                if len(self._damage) > damage_before:
-                    # Listing again also finds the commit whose retention deleted this one.
-                    queue = [
-                        c for c in self.inventory.candidates(purpose, step, thorough=True) if c not in tried
-                    ]
+            if filled := self._search(purpose, step):
+                return filled
+            if step is None and not self._damage:
+                for candidate in self.inventory.abandoned:  # better than to start from nothing
+                    log.warning(
+                        "%s has only abandoned steps left; trying %d", self._store.url, candidate.step
+                    )
+                    if filled := self._try(candidate):
+                        return filled
         if self._damage:
             touched = " Some tensors of the state were overwritten." if self._overwritten else ""
             raise DamagedError(
@@ -96,8 +97,25 @@ class Session(Generic[B]):
             )
         return None
 
+    def _search(self, purpose: str, step: int | None) -> Filled[B] | None:
+        tried: set[Candidate] = set()
+        queue = self.inventory.candidates(purpose, step)
+        while queue:
+            tried.add(candidate := queue.pop(0))
+            damage, vanished = len(self._damage), self._vanished
+            if filled := self._try(candidate):
+                return filled
+            is_damaged = len(self._damage) > damage
+            # Listing again finds the step for which this one was deleted, or its slot was reused.
+            if is_damaged or vanished < self._vanished <= _MOST_CHASES:
+                found = self.inventory.candidates(purpose, step, thorough=is_damaged)
+                tried -= set() if is_damaged else {candidate}  # it may be in storage by now
+                queue = [one for one in found if one not in tried]
+        return None
+
     def _try(self, candidate: Candidate) -> Filled[B] | None:
         copies = self.inventory.in_memory(candidate)
+        self._vanished += copies.has_vanished
         try:
             while True:
                 if (best := copies.best()) is None:
@@ -121,16 +139,16 @@ class Session(Generic[B]):
 
     def _fill(self, candidate: Candidate, copies: Copies, best: dict[str, Copy]) -> Filled[B] | None:
         """None if some copy turned out to be bad."""
-        held = self.inventory.held.get(candidate.attempt)
-        memory = held.parts if held else {}
-        builder = self._channel.together("restore", partial(self._prepared, copies.snapshot))
+        held = self.inventory.held
+        memory = held.data if held else {}
+        builder = self._channel.run_and_vote("restore", partial(self._prepared, copies.snapshot))
 
         def want() -> dict[str, Ranges]:
             return {
                 part: needs.ranges() for part, needs in builder.targets.parts.items() if part not in memory
             }
 
-        wants = self._channel.everywhere("restore", want, dict[str, Ranges])
+        wants = self._channel.run_and_gather("restore", want, dict[str, Ranges])
         unexpected = self._agree_on_match(candidate.step, builder)
         self._overwritten |= builder.overwritten
         fetch = Fetch(self._channel, self._store, memory, builder.targets)
@@ -145,7 +163,7 @@ class Session(Generic[B]):
                 raise fetch.error
             return fetch.damage
 
-        votes = self._channel.everywhere("restore", vote, dict[str, str])
+        votes = self._channel.run_and_gather("restore", vote, dict[str, str])
         if damage := {label: problem for found, _ in votes for label, problem in found.items()}:
             copies.bad |= damage.keys()
             copies.problems += damage.values()
@@ -154,7 +172,7 @@ class Session(Generic[B]):
         source: Source = "memory" if held and not remote else "peer"
         if any(copy.path for copy in remote) or not copies.in_memory:
             source = "storage"
-        return Filled(builder, candidate.step, source, unexpected)
+        return Filled(builder, candidate.step, source, unexpected, candidate.attempt)
 
     def _prepared(self, snapshot: Snapshot | None) -> B:
         assert snapshot
@@ -165,10 +183,10 @@ class Session(Generic[B]):
     def _agree_on_match(self, step: int, builder: B) -> list[str]:
         """Raise on all ranks unless the state fits on each. Returns the stored keys that no rank uses."""
         match = builder if isinstance(builder, Match) else None
-        groups = self._channel.exchange("restore", match.left_over if match else [], list[str])
+        groups = self._channel.all_gather("restore", match.left_over if match else [], list[str])
         unexpected = sorted({name for names, _ in groups for name in names})
         if match and unexpected:
-            groups = self._channel.exchange(
+            groups = self._channel.all_gather(
                 "restore", [name for name in unexpected if name in match.used], list[str]
             )
             unexpected = sorted(set(unexpected).difference(*(names for names, _ in groups)))
@@ -190,5 +208,5 @@ class Session(Generic[B]):
                     f"a damaged step overwrote {listed(sorted(stale))}, which {where} does not have"
                 )
 
-        self._channel.together("restore", check)
+        self._channel.run_and_vote("restore", check)
         return unexpected

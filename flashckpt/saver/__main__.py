@@ -7,7 +7,7 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from flashckpt.saver.daemon import Saver
-from flashckpt.saver.wire import log_path
+from flashckpt.saver.protocol import log_path
 
 
 def main(root: Path) -> None:
@@ -15,7 +15,7 @@ def main(root: Path) -> None:
     # Leaves the trainer's process tree, so that whatever kills the tree spares the saver.
     if os.fork():
         os._exit(0)
-    if not (saver := Saver.claim(root, log_path(root))):
+    if not (saver := Saver.take_root(root, log_path(root))):
         return
     # An inherited pipe would keep `torchrun | tee` from ever ending.
     null = os.open(os.devnull, os.O_RDWR)

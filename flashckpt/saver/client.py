@@ -8,28 +8,27 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 
-from flashckpt.errors import CheckpointError, SharedMemoryError
-from flashckpt.memory.launch import LaunchFolder
+from flashckpt.errors import CheckpointError, SharedMemoryError, StorageError
+from flashckpt.memory.folder import LaunchFolder
 from flashckpt.memory.root import make_private
-from flashckpt.saver.contact import (
-    START_SECONDS,
-    checked_reply,
-    dial,
-    summon,
-)
+from flashckpt.saver.contact import START_SECONDS, checked_reply, connect, start_if_absent
 from flashckpt.saver.options import Options
 from flashckpt.saver.protocol import (
     Access,
     Attach,
+    Check,
     Committed,
     Configure,
     Reply,
     Request,
+    Retry,
     Status,
     Task,
+    Wire,
+    log_path,
+    namespaces,
 )
 from flashckpt.saver.status import LaunchStatus
-from flashckpt.saver.wire import Wire, log_path
 from flashckpt.threads import in_background
 
 log = logging.getLogger("flashckpt")
@@ -50,6 +49,7 @@ class SaverClient:
         self._lock = threading.Lock()
         self._closed = False
         self._wire: Wire | None = None
+        self._is_elsewhere = False
         self._waiting: dict[int, Future[Reply]] = {}
         with self._lock:
             self._connect()
@@ -76,10 +76,30 @@ class SaverClient:
                 return job
         raise SharedMemoryError(f"{self._folder.path} was deleted; the next save makes it again")
 
+    def check_reach(self) -> None:
+        """A saver in another container may see other files under the same path."""
+        try:
+            if self._is_elsewhere:
+                self.call(Check())
+        except CheckpointError as error:
+            raise StorageError(
+                f"the saver in {self._root} runs in another container, and cannot reach the directory. Mount "
+                f"it there at the same path, or give this job its own FLASHCKPT_MEMORY_DIR. It says: {error}"
+            ) from error
+
     def announce_commit(self, generation: int, step: int) -> None:
+        self._tell(Committed(generation, step))
+
+    def send_access(self) -> None:
+        self._tell(Attach(self._folder.path.name, self._access()))
+
+    def flush_now(self, dead: LaunchFolder) -> None:
+        self._tell(Retry(dead.path.name, self._access() if dead.is_sibling_of(self._folder) else None))
+
+    def _tell(self, news: Attach | Committed | Retry) -> None:
         if wire := self._wire:
             with suppress(OSError):
-                wire.send(Request(0, Committed(generation, step)))
+                wire.send(Request(0, news))
 
     def close(self) -> None:
         self._closed = True
@@ -92,10 +112,10 @@ class SaverClient:
         while not self._wire:
             if self._closed:
                 raise CheckpointError("the checkpointer closed first; the saver finishes this step by itself")
-            if wire := dial(make_private(self._root)):
+            if wire := connect(make_private(self._root)):
                 self._attach(wire)
             if not self._wire:
-                summon(self._root, deadline)
+                start_if_absent(self._root, deadline)
         return self._wire
 
     def _attach(self, wire: Wire) -> None:
@@ -105,6 +125,7 @@ class SaverClient:
             checked_reply(wire.receive(Reply))
             wire.send(Request(0, Attach(self._folder.path.name, self._access())))
             reply = checked_reply(wire.receive(Reply))
+            self._is_elsewhere = reply.namespaces != namespaces()
             wire.socket.settimeout(None)
             in_background("saver", lambda: self._listen(wire, reply))
             self._wire = wire

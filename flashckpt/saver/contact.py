@@ -1,7 +1,6 @@
 """Reaching this node's saver for one question, and starting it if there is none."""
 
 import logging
-import os
 import socket
 import subprocess
 import sys
@@ -12,24 +11,25 @@ from pathlib import Path
 from flashckpt.errors import CheckpointError
 from flashckpt.memory.locks import is_locked
 from flashckpt.memory.root import make_private
-from flashckpt.saver.access import neutral_environment
+from flashckpt.saver.environment import neutral_environment, python_path
 from flashckpt.saver.protocol import (
-    Configure,
+    Command,
     Reply,
     Request,
-    Retire,
     Status,
-    Stop,
+    Wire,
+    lock_path,
+    log_path,
+    socket_address,
 )
 from flashckpt.saver.status import SaverStatus
-from flashckpt.saver.wire import Wire, lock_path, log_path, socket_address
 
 log = logging.getLogger("flashckpt")
 
 START_SECONDS = 60
 
 
-def dial(root: Path) -> Wire | None:
+def connect(root: Path) -> Wire | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
         with socket_address(root) as address:
@@ -48,9 +48,9 @@ def checked_reply(reply: Reply) -> Reply:
     return reply
 
 
-def ask(root: Path, body: Configure | Retire | Status | Stop, timeout: float = 10) -> Reply | None:
+def request(root: Path, body: Command, timeout: float | None = 10) -> Reply | None:
     """None if no saver is running."""
-    if not (wire := dial(root)):
+    if not (wire := connect(root)):
         return None
     with closing(wire):
         wire.socket.settimeout(timeout)
@@ -65,11 +65,11 @@ def ask(root: Path, body: Configure | Retire | Status | Stop, timeout: float = 1
 
 def saver_status(root: Path, timeout: float = 10) -> SaverStatus | None:
     """None if no saver is running."""
-    reply = ask(root, Status(), timeout)
+    reply = request(root, Status(), timeout)
     return reply.status if reply else None
 
 
-def summon(root: Path, deadline: float) -> None:
+def start_if_absent(root: Path, deadline: float) -> None:
     """One step towards having a saver, for a caller that found none."""
     if time.monotonic() > deadline:
         raise CheckpointError(f"the saver did not start. See {log_path(root)}.")
@@ -79,24 +79,25 @@ def summon(root: Path, deadline: float) -> None:
         _start_saver(root)
 
 
-def insist(root: Path, body: Configure | Status | Stop) -> Reply:
-    """As `ask`, but a saver is started if there is none."""
+def request_or_start(root: Path, body: Command, timeout: float | None = START_SECONDS) -> Reply:
+    """As `request`, but a saver is started if there is none."""
     deadline = time.monotonic() + START_SECONDS
-    while not (reply := ask(make_private(root), body, START_SECONDS)):
-        summon(root, deadline)
+    while not (reply := request(make_private(root), body, timeout)):
+        start_if_absent(root, deadline)
     return reply
 
 
 def _start_saver(root: Path) -> None:
     """Returns once the new saver listens, or has found that another won the race."""
-    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    if any(is_locked(lock, shared=True) for lock in set(root.glob("saver*.lock")) - {lock_path(root)}):
+        log.warning("the saver in %s is of another flashckpt release; starting this one's beside it", root)
     started = subprocess.run(
         [sys.executable, "-m", "flashckpt.saver", str(root)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd="/",
-        env={**neutral_environment(), "PYTHONPATH": search_path},
+        env={**neutral_environment(), "PYTHONPATH": python_path()},
         start_new_session=True,
         check=False,
     )

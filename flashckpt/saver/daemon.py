@@ -14,17 +14,33 @@ from typing import Self
 import msgspec
 
 from flashckpt.errors import CheckpointError, SharedMemoryError
-from flashckpt.memory.launch import LaunchFolder
+from flashckpt.memory.folder import LaunchFolder
+from flashckpt.memory.lifecycle import Worth
 from flashckpt.memory.locks import FileLock
 from flashckpt.memory.reclaim import reclaim
 from flashckpt.memory.root import make_private
-from flashckpt.saver import drain
 from flashckpt.saver.job import Job
-from flashckpt.saver.protocol import Attach, Committed, Configure, Reply, Request, Retire, Status, Stop, Task
+from flashckpt.saver.protocol import (
+    Access,
+    Attach,
+    Committed,
+    Configure,
+    Flush,
+    Forget,
+    Reply,
+    Request,
+    Retire,
+    Retry,
+    Status,
+    Stop,
+    Task,
+    Wire,
+    lock_path,
+    namespaces,
+)
 from flashckpt.saver.server import Server, answer_when_done
 from flashckpt.saver.services import Services
-from flashckpt.saver.status import SaverStatus
-from flashckpt.saver.wire import Wire, lock_path
+from flashckpt.saver.status import DRAIN_POLL_SECONDS, Drain, SaverStatus, report_durability
 
 log = logging.getLogger("flashckpt.saver")
 
@@ -37,7 +53,7 @@ class Saver:
 
     def __init__(self, root: Path, lock: FileLock, log_file: Path | None = None) -> None:
         self._root = root
-        self._claim = lock
+        self._root_lock = lock
         self._log_file = log_file
         self._lock = threading.RLock()
         self._jobs: dict[str, Job] = {}
@@ -55,13 +71,13 @@ class Saver:
         self._server = Server(root, self._handle, self._hang_up)
 
     @classmethod
-    def claim(cls, root: Path, log_file: Path | None = None) -> Self | None:
+    def take_root(cls, root: Path, log_file: Path | None = None) -> Self | None:
         """Become this node's saver. None if it has one."""
         lock = FileLock(lock_path(make_private(root)), create=True)
         return cls(root, lock, log_file) if lock.acquire() else None
 
     def has_lost_root(self) -> bool:
-        return self._claim.is_deleted()
+        return self._root_lock.is_deleted()
 
     def serve(self, idle_seconds: float = IDLE_SECONDS, grace: float | None = None) -> bool:
         """Serve until a signal, or until there is no more need. False if a signal left steps unstored."""
@@ -73,12 +89,12 @@ class Saver:
                 last_needed = time.monotonic()
             # Once the folder is deleted nobody can reach this saver, and a second one may start.
             if (self._is_retiring or self.has_lost_root()) and not any(
-                job.flushing for job in self.status().jobs
+                job.flushing and not job.retrying for job in self.status().jobs
             ):
                 log.info("saver %d makes way for another", os.getpid())
                 return True
             if self._log_file and time.monotonic() > last_needed + idle_seconds:
-                reclaim(LaunchFolder.all(self._root))
+                reclaim(LaunchFolder.all(self._root), Worth.QUICK_RESTART)
                 log.info("saver %d is idle and exits", os.getpid())
                 return True
             with suppress(Empty):
@@ -102,11 +118,11 @@ class Saver:
         self._wake.put(None)
 
     def _drain(self, grace: float | None) -> bool:
-        limit = drain.Drain(grace)
+        limit = Drain(grace)
         self._stop(self._signal or "")
         while not limit.is_over(jobs := self.status().jobs):
-            time.sleep(drain.POLL_SECONDS)
-        return drain.report(jobs)
+            time.sleep(DRAIN_POLL_SECONDS)
+        return report_durability(jobs)
 
     def _stop(self, reason: str, concerns: Callable[[Job], bool] = lambda job: True) -> None:
         log.warning("%s: telling the trainers to stop", reason)
@@ -128,7 +144,7 @@ class Saver:
                 with self._lock:
                     self._jobs.pop(job.folder.path.name).close()
             if job.idle_seconds() > idle_seconds:
-                reclaim([job.folder])
+                reclaim([job.folder], Worth.QUICK_RESTART)
         return is_needed
 
     def _all_jobs(self) -> list[Job]:
@@ -161,6 +177,10 @@ class Saver:
             self._stop("flashckpt run is ending", lambda job: job.settings.run == body.run)
         elif isinstance(body, Retire):
             self._retire()
+        elif isinstance(body, Forget):
+            self._named(body.folder).forget()
+        elif isinstance(body, Retry):
+            return self._retry(body)
         elif job and isinstance(body, Committed):
             job.ledger.note_commit(body.generation, body.step)
         elif job and isinstance(body, Task):
@@ -176,22 +196,39 @@ class Saver:
         self._is_retiring = True
         self._wake.put(None)
 
-    def _attach(self, wire: Wire, attach: Attach) -> Reply:
-        if not attach.folder or "/" in attach.folder or attach.folder.startswith("."):
-            raise CheckpointError(f"{attach.folder!r} is not a launch's folder")
+    def _named(self, name: str) -> Job:
+        if not name or "/" in name or name.startswith("."):
+            raise CheckpointError(f"{name!r} is not a launch's folder")
         with self._lock:
-            job = self._job(LaunchFolder(self._root / attach.folder))
+            return self._jobs.get(name) or self._job(LaunchFolder(self._root / name))
+
+    def _retry(self, retry: Retry) -> Reply:
+        job = self._named(retry.folder)
+        if retry.access and retry.access.options:
+            job.grant(Access(job.access.options | retry.access.options, retry.access.environment))
+        reply = job.submit(Flush()).result() if retry.wait else Reply()
+        job.rescue()
+        return reply
+
+    def _attach(self, wire: Wire, attach: Attach) -> Reply:
+        with self._lock:
+            job = self._named(attach.folder)
             job.grant(attach.access)
+            is_new = self._trainers.get(wire) is not job
             self._trainers[wire] = job
-        # Earlier launches whose credentials died with an earlier saver can now be flushed.
-        for folder in LaunchFolder.all(self._root, job.settings.url):
+        job.watch()
+        # The directory is evidently there, and these credentials may replace some that died with a saver.
+        for folder in (
+            LaunchFolder.saving_to(self._root, job.settings.url) if is_new and job.settings.url else ()
+        ):
             with suppress(CheckpointError):
-                if (earlier := self._job(folder)).lacks_access() and folder.is_abandoned():
-                    earlier.grant(attach.access)
+                if folder.is_dead():
+                    if not (earlier := self._job(folder)).access.options:
+                        earlier.grant(attach.access)
+                    earlier.rescue()
         # Read after the trainer is listed, so that it gets a stop either here or from `_stop`.
-        return Reply(
-            stop=bool(self._signal or self.services.notice or job.settings.run in self._stopped_runs)
-        )
+        is_stopping = self._signal or self.services.notice or job.settings.run in self._stopped_runs
+        return Reply(stop=bool(is_stopping), namespaces=namespaces())
 
     def _hang_up(self, wire: Wire) -> None:
         with self._lock:

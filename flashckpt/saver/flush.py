@@ -1,19 +1,21 @@
-"""Storing snapshots after their trainers have died. The savers of different nodes meet in storage."""
+"""Storing steps after their trainers have died. The savers of different nodes meet in storage."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from itertools import dropwhile
+from collections.abc import Iterator
+from contextlib import suppress
 
+from flashckpt.errors import DirectoryMissingError, OvertakenError, StateError
 from flashckpt.format.files import StepFile
-from flashckpt.format.schema import Manifest, StoredPart
-from flashckpt.format.snapshots import Census, has_all_ranks
-from flashckpt.memory.launch import HeldSnapshot, LaunchFolder
+from flashckpt.format.schema import Attempt, Manifest, StoredPart
+from flashckpt.format.snapshots import has_all_ranks
+from flashckpt.format.validation import is_whole
+from flashckpt.memory.folder import Entry, HeldStep
+from flashckpt.memory.lifecycle import Action, Obstacle, State
 from flashckpt.saver.protocol import Reply
-from flashckpt.saver.shares import own_share
-from flashckpt.saver.upload import Uploader
+from flashckpt.saver.upload import Uploader, own_share
 from flashckpt.storage import catalog
-from flashckpt.storage.commit import commit_if_whole, pool, read_receipts, write_record
+from flashckpt.storage.commit import pool, read_receipts, write_record
+from flashckpt.storage.history import History
 
 GRACE_SECONDS = 2.0
 """How much longer than this saver another may take, before it counts as lost."""
@@ -21,23 +23,21 @@ _POLL_SECONDS = 0.2
 
 
 class _Rescue:
-    """One attempt on its way to a commit."""
+    """One step on its way to a commit."""
 
-    def __init__(self, held: HeldSnapshot, uploader: Uploader) -> None:
+    def __init__(self, entry: Entry, held: HeldStep, uploader: Uploader) -> None:
+        self.entry = entry
         self.held = held
+        self.is_committed = False
+        self.is_alone = held.snapshot.nodes == 1 or not held.shared
         self._uploader = uploader
         self._store = uploader.store
-        self._alone = held.snapshot.nodes == 1 or not held.shared
-        self._written: list[StoredPart] | None = None
+        self._written: list[StoredPart] = []
         self._known = Manifest(held.snapshot, [])
         self._receipts: dict[StepFile, list[StoredPart]] = {}
 
-    def is_hopeless(self) -> bool:
-        census = Census(self.held.snapshot)
-        return bool(census.drifted) or (self._alone and not census.is_covered_by(self.held.parts))
-
     def write_own_share(self) -> None:
-        self._write(list(self.held.parts) if self._alone else own_share(self.held))
+        self._write(own_share(self.held))
 
     def write_lost_shares(self) -> None:
         stored = {stored.part.id for stored in self._known.files}
@@ -47,87 +47,125 @@ class _Rescue:
 
     def _write(self, part_ids: list[str]) -> None:
         self._written = self._uploader.write_parts(self.held, part_ids)
-        if not self._alone:
+        if not self.is_alone:
             write_record(self._store, Manifest(self.held.snapshot, self._written), "receipt")
 
-    def try_commit(self) -> bool:
-        """Whether the attempt is now committed, by this saver or by another."""
-        snapshot = self.held.snapshot
-        self._uploader.check_directory(self.held)
-        files = catalog.step_files(self._store, snapshot.step)
-        if any(commit.attempt >= snapshot.attempt for commit in catalog.commits(files)):
-            return True
+    def settle(self) -> None:
+        """Commit it if that can be done, or learn that another saver has."""
+        attempt, folder = self.entry.attempt, self._uploader.folder
+        files = catalog.step_files(self._store, self.entry.step)
+        for commit in catalog.commits(files):
+            if commit.attempt == attempt:
+                self.is_committed = True
+                return folder.mark(attempt, State.STORED, commit.name)
         # Each receipt describes the whole step and a large job has many, so each is read only once.
         for file in set(files) - self._receipts.keys():
-            for receipt in read_receipts(self._store, [file], snapshot.attempt):
+            for receipt in read_receipts(self._store, [file], attempt):
                 self._known = pool([self._known, receipt])
                 self._receipts[file] = receipt.files
-        written = [*(self._written or []), *(one for file in files for one in self._receipts.get(file, ()))]
-        self._known = pool([Manifest(self._known.snapshot, written)])
-        return commit_if_whole(self._store, [self._known])
+        written = [*self._written, *(one for file in files for one in self._receipts.get(file, ()))]
+        self._known = known = pool([Manifest(self._known.snapshot, written)])
+        with suppress(StateError, OvertakenError):  # it is marked as refused or abandoned
+            is_regular = known.snapshot.persist
+            self.is_committed = bool(
+                self._uploader.commit(self.entry, self.held, known, is_regular=is_regular)
+            )
 
 
-def flush(folder: LaunchFolder, uploader: Uploader, pause: Callable[[float], None] = time.sleep) -> Reply:
-    """Commit the newest snapshot that is whole across the nodes, and every older one bound for storage."""
-    reply = Reply()
-    committed: list[HeldSnapshot] = []
-    with ExitStack() as pins:
-        pending = _worth_storing(folder, uploader, pins)
+class Flush:
+    """Stores what the life cycle asks for. It asks again after every step, since a restart may be saving."""
 
-        def settle(rescue: _Rescue) -> None:
-            if rescue in pending and rescue.try_commit():
-                folder.mark_stored(rescue.held.snapshot.attempt)
-                committed.append(rescue.held)
-                reply.persisted_step = max(reply.persisted_step or 0, rescue.held.snapshot.step)
-                for older in pending[pending.index(rescue) :]:
-                    if older is rescue or not older.held.snapshot.persist:
-                        pending.remove(older)
+    def __init__(self, uploader: Uploader) -> None:
+        self._uploader = uploader
+        self._folder = uploader.folder
+        self._rescues: dict[Attempt, _Rescue] = {}
+        self._pending: dict[Attempt, _Rescue] = {}
 
-        started = time.monotonic()
-        for rescue in list(pending):
-            settle(rescue)
-            if rescue in pending:
-                rescue.write_own_share()
-                settle(rescue)
-        patience = GRACE_SECONDS + time.monotonic() - started
-        for rescue in list(pending):
-            # Staggered, so that usually one survivor writes a lost share and the rest see its commit.
-            deadline = time.monotonic() + patience * (1 + rescue.held.node % 4 / 4)
-            while rescue in pending and time.monotonic() < deadline:
-                pause(_POLL_SECONDS)
-                for other in list(pending):
-                    settle(other)
-            if rescue in pending:
-                rescue.write_lost_shares()
-                settle(rescue)
-            patience = 0
+    def run(self) -> Reply:
+        try:
+            self._store_all()
+        except DirectoryMissingError:
+            for rescue in self._owed():
+                self._folder.set_obstacle(rescue.entry.attempt, Obstacle.MISSING)
+            raise
+        finally:
+            for rescue in self._rescues.values():
+                rescue.held.close()
         # Only now: tidying after a newer commit would delete the written parts of an older, pending step.
-        for held in committed:
-            reply.warning = uploader.after_commit(held) or reply.warning
-    _mark_superseded(folder)
-    return reply
+        reply = Reply()
+        for entry in [rescue.entry for rescue in reversed(self._rescues.values()) if rescue.is_committed]:
+            reply.committed = (entry.attempt.generation, entry.step)
+            history = History.of(self._uploader.store)
+            # A restart may be going on from a step that retention would delete now. It tidies for itself.
+            if not any(marker.generation > entry.attempt.generation for marker in history.markers):
+                reply.warning = self._uploader.tidy(entry, history)
+        return reply
 
+    def _store_all(self) -> None:
+        self._hold_what_is_owed()
+        self._drop_what_is_settled()
+        started = time.monotonic()
+        fresh = [rescue for rescue in self._owed() if rescue.entry.obstacle is not Obstacle.INCOMPLETE]
+        for rescue in self._owed():
+            if rescue in fresh:
+                self._folder.set_obstacle(rescue.entry.attempt, None)
+                rescue.write_own_share()
+                rescue.settle()
+        # Staggered, so that usually one survivor writes a lost share and the rest see its commit.
+        patience = GRACE_SECONDS + time.monotonic() - started
+        deadline = time.monotonic() + patience * (1 + fresh[0].held.node % 4 / 4) if fresh else 0
+        while time.monotonic() < deadline and any(rescue in fresh for rescue in self._owed()):
+            self._uploader.progress.pause(_POLL_SECONDS)
+            for rescue in self._owed():
+                rescue.settle()
+        for rescue in self._owed():
+            rescue.write_lost_shares()
+            rescue.settle()
+        for rescue in self._owed():
+            self._folder.set_obstacle(rescue.entry.attempt, Obstacle.INCOMPLETE)
 
-def _mark_superseded(folder: LaunchFolder) -> None:
-    for older in dropwhile(lambda attempt: not folder.is_stored(attempt), folder.attempts()):
-        if (snapshot := folder.peek(older)) and not snapshot.persist:
-            folder.mark_stored(older)
+    def _hold_what_is_owed(self) -> None:
+        is_dead = self._folder.is_dead()  # asked first: a trainer can publish and die during this loop
+        for entry, verdict in self._folder.verdicts():
+            if verdict.action is Action.STORE and (held := self._folder.hold_step(entry)):
+                self._rescues[entry.attempt] = rescue = _Rescue(entry, held, self._uploader)
+                if entry.state is State.AGREED or self._validate(rescue, is_dead):
+                    self._pending[entry.attempt] = rescue
+                else:
+                    held.close()
 
+    def _validate(self, rescue: _Rescue, is_dead: bool) -> bool:
+        """Do what the ranks had no time for. False if this saver has no use for the step."""
+        attempt, held = rescue.entry.attempt, rescue.held
+        try:
+            if is_whole(held.snapshot, held.parts, trust_outlines=False):
+                self._folder.mark(attempt, State.AGREED)
+            elif rescue.is_alone:
+                if is_dead:  # with other nodes' memory, a restore may yet make it whole
+                    self._folder.mark(
+                        attempt, State.REFUSED if held.snapshot.nodes == 1 else Obstacle.INCOMPLETE
+                    )
+                return False
+        except StateError:
+            self._folder.mark(attempt, State.REFUSED)
+            return False
+        return True
 
-def _worth_storing(folder: LaunchFolder, uploader: Uploader, pins: ExitStack) -> list[_Rescue]:
-    """Newest first. Nodes may hold different newest steps, so that alone is not enough."""
-    rescues = []
-    newer_is_whole = False
-    is_abandoned = folder.is_abandoned()  # asked first: a trainer can publish and die during this loop
-    for attempt in folder.attempts():
-        if folder.is_stored(attempt):
-            newer_is_whole = True
-        elif held := folder.hold(attempt):
-            rescue = _Rescue(pins.enter_context(held), uploader)
-            if not rescue.is_hopeless():
-                if held.snapshot.persist or not newer_is_whole:
-                    rescues.append(rescue)
-                newer_is_whole |= has_all_ranks(held.snapshot)
-            elif held.snapshot.nodes == 1 and is_abandoned:
-                folder.discard(attempt)
-    return rescues
+    def _drop_what_is_settled(self) -> None:
+        history = History.of(self._uploader.store)
+        for rescue in self._owed():
+            rescue.settle()
+        for rescue in self._owed():
+            if history.passes_over(rescue.entry.attempt, rescue.entry.step):
+                self._folder.mark(rescue.entry.attempt, State.ABANDONED)
+
+    def _owed(self) -> Iterator[_Rescue]:
+        """Newest first. Each is judged as its turn comes, and let go of as soon as it is not owed."""
+        for attempt in list(self._pending):
+            owed = {
+                entry.attempt for entry, verdict in self._folder.verdicts() if verdict.action is Action.STORE
+            }
+            for done in self._pending.keys() - owed:
+                self._pending.pop(done).held.close()
+            if attempt in self._pending:
+                yield self._pending[attempt]

@@ -1,4 +1,4 @@
-"""The saver's side of one launch: it watches the trainers, and flushes when they die."""
+"""The saver's side of one launch: it watches the trainers, and flushes when they die, until that succeeds."""
 
 import logging
 import threading
@@ -11,22 +11,22 @@ from pathlib import Path
 import msgspec
 
 from flashckpt.errors import Failure, RankError
-from flashckpt.memory.launch import LaunchFolder
+from flashckpt.memory.folder import Entry, LaunchFolder
+from flashckpt.memory.lifecycle import Action, Obstacle, State, Worth
 from flashckpt.memory.locks import FileLock
+from flashckpt.memory.reclaim import leftovers, reclaim
 from flashckpt.saver.ledger import Ledger
 from flashckpt.saver.process import WriterProcess
 from flashckpt.saver.protocol import Access, Flush, Reply, Settings, Task, Write
-from flashckpt.saver.scheduler import Scheduler
 from flashckpt.saver.status import LaunchStatus
+from flashckpt.saver.tasks import TaskQueue
 from flashckpt.saver.upload import lift_upload_limit
 from flashckpt.threads import in_background
 
 log = logging.getLogger("flashckpt.saver")
 
-_RETRY_FOR_SECONDS = 3600
-_LONGEST_PAUSE_SECONDS = 60
-_NO_CREDENTIALS = "the credentials ended with an earlier saver. Start the job again to bring them."
-_INCOMPLETE = "this node could not complete the step: another node's share is missing, or replicas differ."
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
+_RECEIPTS_SECONDS = 300.0  # a mount may hide another node's receipt for minutes
 
 
 class Job:
@@ -34,29 +34,22 @@ class Job:
         self.folder = folder
         self.settings = msgspec.json.decode(folder.settings_path.read_bytes(), type=Settings)
         self.ledger = Ledger(folder, self.settings)
-        self._access = None if self.settings.needs_access else Access()
+        self.access = Access()
         self._writer = WriterProcess(folder, self.settings)
-        self._tasks = Scheduler(self._run, lambda writes: self._writer.interrupt(writes=writes))
-        self._lock = threading.Lock()
+        self._tasks = TaskQueue(self._run, lambda writes: self._writer.interrupt(writes=writes))
+        self._changed = threading.Condition()
         self._watchers: dict[tuple[Path, int], Future[None]] = {}
-        self._rescuing = threading.Lock()
-        self._flush_is_owed = False
-        self._retry_now = threading.Event()
-        self._is_urgent = False
+        self._is_flush_due = self._is_rescuing = self._is_pausing = self._is_urgent = False
         self._last_active = time.monotonic()
 
-    def lacks_access(self) -> bool:
-        return self._access is None
-
     def grant(self, access: Access) -> None:
-        self._access = access
-        self.watch()
+        if access != self.access:
+            self.access = access
+            self._tasks.between_tasks(self._start_writer)
 
     def watch(self) -> None:
         """Watch every trainer that is not yet watched."""
-        if self.lacks_access():
-            return
-        with self._lock:
+        with self._changed:
             for path in self.folder.files(".lease"):
                 with suppress(FileNotFoundError):
                     if (key := (path, path.stat().st_ino)) not in self._watchers:
@@ -71,15 +64,29 @@ class Job:
     def hurry(self) -> None:
         """The node is about to go: flush now, whether or not the trainers live."""
         self._is_urgent = True
-        self._retry_now.set()
         lift_upload_limit(self.folder)
-        if not self.lacks_access() and not self.ledger.status().durable:
-            log.info("%s: flushing", self.settings.url)
-            self._flush()
+        if not self.ledger.status().durable:
+            log.info("%s: flushing", self.settings.label)
+            self._flush() if self.folder.live_trainers() else self.rescue()
+
+    def rescue(self) -> None:
+        """Flush until nothing is owed. Ranks tend to die together, and one flush serves all that have."""
+        with self._changed:
+            self._is_flush_due = True
+            self._changed.notify_all()
+            if not self._is_rescuing:
+                self._is_rescuing = True
+                in_background("rescue", self._keep_flushing)
+
+    def forget(self) -> None:
+        self._writer.kill()
+        self.rescue()
 
     def is_active(self) -> bool:
         """Whether a trainer lives or a flush is unfinished."""
-        return bool(self.folder.live_trainers() or self._watching() or self._tasks.is_flushing())
+        return bool(
+            self.folder.live_trainers() or self._watching() or self._is_rescuing or self._tasks.is_flushing()
+        )
 
     def idle_seconds(self) -> float:
         """As exact as it is called often."""
@@ -88,68 +95,98 @@ class Job:
         return time.monotonic() - self._last_active
 
     def status(self) -> LaunchStatus:
-        # Counted in this order, a trainer that dies meanwhile shows as alive or as being flushed.
+        # Read in this order, a trainer that dies meanwhile shows as alive or as being flushed.
         trainers = self.folder.live_trainers()
         self.watch()
-        flushing = self._watching() > trainers or self._tasks.is_flushing()
-        status = msgspec.structs.replace(self.ledger.status(), trainers=trainers, flushing=flushing)
-        if not (status.durable or trainers or flushing or status.last_error):
-            status.last_error = _NO_CREDENTIALS if self.lacks_access() else _INCOMPLETE
-        return status
+        with self._changed:
+            is_at_work = self._is_rescuing and (self._is_flush_due or not self._is_pausing)
+            flushing = self._watching() > trainers or is_at_work or self._tasks.is_flushing()
+            obstacles = {entry.obstacle for entry in self._owed()} if self._is_rescuing else set()
+        return msgspec.structs.replace(
+            self.ledger.status(),
+            trainers=trainers,
+            flushing=flushing or Obstacle.FAILING in obstacles,
+            retrying=bool(obstacles & {Obstacle.FAILING, Obstacle.MISSING}),
+        )
 
     def close(self) -> None:
         self._tasks.between_tasks(self._writer.stop)
         self._tasks.close()
 
+    def _owed(self) -> list[Entry]:
+        return [entry for entry, verdict in self.folder.verdicts() if verdict.action is Action.STORE]
+
     def _watching(self) -> int:
-        with self._lock:
+        with self._changed:
             return sum(not watcher.done() for watcher in self._watchers.values())
 
     def _start_writer(self) -> None:
         if self.folder.live_trainers():
-            self._writer.start(self._access or Access())
+            self._writer.start(self.access)
+
+    def _stop_writer(self) -> None:
+        if not self.folder.live_trainers():
+            self._tasks.between_tasks(self._writer.stop)
 
     def _outlive(self, lease: FileLock) -> None:
         with lease:
             lease.acquire(shared=True, wait=True)
             closed_cleanly = lease.is_deleted()
-        if not closed_cleanly:
-            self._flush_is_owed = True
-            self._retry_now.set()
-            with self._rescuing:
-                self._rescue()
-        if not self.folder.live_trainers():
-            self._tasks.between_tasks(self._writer.stop)
-        if self.folder.is_abandoned():
-            self.folder.drop_unpublished()
+        if closed_cleanly and not (self.folder.is_dead() and self._owed()):
+            self._stop_writer()
+        else:
+            log.info("%s: a trainer is gone", self.settings.label)
+            self.rescue()
 
-    def _rescue(self) -> None:
-        """Ranks tend to die together, and one flush serves all that died before it began."""
-        deadline, pause = time.monotonic() + _RETRY_FOR_SECONDS, 1
-        while self._flush_is_owed and self.folder.path.exists():
-            self._flush_is_owed = False
-            self._retry_now.clear()
-            log.info("%s: a trainer is gone; flushing", self.settings.url)
-            reply = self._flush().result()
-            if reply.gave_way:
-                self._flush_is_owed = True
-            elif reply.failure and reply.failure.kind == "StorageError" and time.monotonic() < deadline:
-                self._flush_is_owed = True
-                self._retry_now.wait(1 if self._is_urgent else pause)
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    def _keep_flushing(self) -> None:
+        started = time.monotonic()
+        while True:
+            with self._changed:
+                self._is_flush_due = self._is_pausing = False
+            if self._owed() and self._flush().result().interrupted:
+                continue
+            elapsed, obstacles = time.monotonic() - started, {entry.obstacle for entry in self._owed()}
+            # Without an obstacle it is a save that living trainers have made since.
+            obstacles -= {None, Obstacle.INCOMPLETE} if elapsed > _RECEIPTS_SECONDS else {None}
+            pause = min(max(_SHORTEST_PAUSE_SECONDS, elapsed / 4), _LONGEST_PAUSE_SECONDS)
+            if not obstacles or (pause > _SHORTEST_PAUSE_SECONDS and not self._is_urgent):
+                self._stop_writer()
+            if all(one.verdict.worth is Worth.NOTHING for one in leftovers([self.folder])):
+                reclaim([self.folder], Worth.NOTHING)  # there is nothing to restart from
+            with self._changed:
+                if not (obstacles or self._is_flush_due):
+                    self._is_rescuing = False
+                    return
+                self._is_pausing = True
+                self._changed.wait_for(lambda: self._is_flush_due, 1 if self._is_urgent else pause)
 
     def _flush(self) -> Future[Reply]:
-        return self._tasks.flush(self.ledger.newest_whole())
+        agreed = (entry.attempt for entry in self.folder.entries() if entry.state is State.AGREED)
+        return self._tasks.flush(next(agreed, None))
 
     def _run(self, task: Task) -> Reply:
-        ledger = self.ledger
-        if isinstance(task, Write) and self.folder.is_abandoned():
+        if isinstance(task, Write) and self.folder.is_dead():
             return Reply(
                 failure=Failure.of(RankError("the trainers are gone, so a flush stores their steps"))
             )
+        if isinstance(task, Flush) and not self._owed():
+            return Reply()
         try:
-            reply = self._writer.call(task, self._access or Access(), ledger.note_news)
+            reply = self._writer.call(task, self.access, self._note_news)
         except Exception as error:
             reply = Reply(failure=Failure.of(error))
-        ledger.note_outcome(task, reply)
+        if reply.failure and isinstance(task, Flush):
+            self._note_failing()
+        if not reply.interrupted:
+            self.ledger.note_outcome(reply)
         return reply
+
+    def _note_news(self, news: Reply) -> None:
+        self.ledger.note_news(news)
+        if news.logged and self._is_rescuing:  # a blob store's outage is waited out inside the writer
+            self._note_failing()
+
+    def _note_failing(self) -> None:
+        for entry in self._owed():
+            if not entry.obstacle:
+                self.folder.set_obstacle(entry.attempt, Obstacle.FAILING)

@@ -19,6 +19,7 @@ _JOB_GAUGES = {
     "upload_bytes": "The size of the upload under way.",
     "memory_bytes": "Shared memory in use.",
     "flushing": "1 while the saver stores snapshots without the trainers.",
+    "retrying": "1 while a flush that failed is to be tried again.",
     "durable": "1 if losing this node's memory would lose no step.",
 }
 _JOB_COUNTERS = {
@@ -40,8 +41,8 @@ class _StatusCollector(Collector):
         yield GaugeMetricFamily(
             "flashckpt_saver_faults", "Faults such as an unreachable metadata service.", len(status.faults)
         )
-        for family, figures in ((GaugeMetricFamily, _JOB_GAUGES), (CounterMetricFamily, _JOB_COUNTERS)):
-            for name, meaning in figures.items():
+        for family, meanings in ((GaugeMetricFamily, _JOB_GAUGES), (CounterMetricFamily, _JOB_COUNTERS)):
+            for name, meaning in meanings.items():
                 metric = family(f"flashckpt_{name}", meaning, labels=["directory", "launch"])
                 for job in status.jobs:
                     if (value := getattr(job, name)) is not None:

@@ -1,39 +1,51 @@
-"""What trainers, the saver and its writers say to each other."""
+"""What trainers, the saver and its writers say to each other: length-prefixed MessagePack, never pickle."""
 
 import os
-from typing import Any
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from flashckpt.errors import Failure
 from flashckpt.format.schema import Attempt, StoredPart
+from flashckpt.memory.folder import Destination
+from flashckpt.memory.root import LAYOUT_VERSION
 from flashckpt.saver.options import Options
 from flashckpt.saver.status import SaverStatus
 from flashckpt.storage.limits import Limits
 from flashckpt.storage.retention import Retention
 
-PROTOCOL_VERSION = 1
+T = TypeVar("T")
+
 RUN_VARIABLE = "FLASHCKPT_RUN"
+LARGEST_MESSAGE = 1 << 30
+_LENGTH = struct.Struct("<I")
 
 
-class Settings(Struct, frozen=True):
+class Settings(Destination, frozen=True):
     """A launch's wishes. They are kept in its memory folder, so they hold nothing secret."""
 
-    url: str
     retention: Retention
+    limits: Limits
     umask: int
-    needs_access: bool
-    """Whether storage can be reached only with what a trainer sends in `Access`."""
-    limits: Limits = msgspec.field(default_factory=Limits)
-    run: str | None = msgspec.field(default_factory=lambda: os.environ.get(RUN_VARIABLE))
+    python: bytes
+    python_environment: dict[str, bytes]
+    """With `python`, what gives the launch's writer the trainer's packages."""
+    run: str | None
     """The `flashckpt run` that the launch is under."""
 
 
 class Access(Struct, frozen=True):
     """What reaches storage. It lives only in the memory of processes."""
 
-    storage_options: dict[str, Any] = {}
+    options: dict[str, dict[str, Any]] = {}
+    """The `storage_options` of each URL."""
     environment: dict[str, str] = {}
 
 
@@ -44,11 +56,14 @@ class Attach(Struct, tag=True):
     access: Access
 
 
+class Check(Struct, tag=True):
+    """Fail unless the writer sees the launch's directory."""
+
+
 class Write(Struct, tag=True):
-    """Write this node's share of an attempt, or all of it if the directory is the node's own."""
+    """Write this node's share of a step, or a whole torch file."""
 
     attempt: Attempt
-    shared: bool
 
 
 class Commit(Struct, tag=True):
@@ -57,13 +72,21 @@ class Commit(Struct, tag=True):
 
 
 class Flush(Struct, tag=True):
-    """Store the newest snapshots without the trainers' help."""
+    """Store what the life cycle asks for, without the trainers' help."""
 
 
-class Fulfil(Struct, tag=True):
-    """Do what one of `async_save`'s tickets asks."""
+class Retry(Struct, tag=True):
+    """Flush a dead launch now, with these credentials if there are any."""
 
-    ticket: str
+    folder: str
+    access: Access | None
+    wait: bool = False
+
+
+class Forget(Struct, tag=True):
+    """A dead launch's snapshots were given up, so its writer must let go of them."""
+
+    folder: str
 
 
 class Status(Struct, tag=True):
@@ -71,7 +94,7 @@ class Status(Struct, tag=True):
 
 
 class Committed(Struct, tag=True):
-    """News for the figures: only one node's saver sees a commit itself."""
+    """News for the status: only one node's saver sees a commit itself."""
 
     generation: int
     step: int
@@ -99,13 +122,15 @@ class Interrupt(Struct, tag=True):
     writes: bool
 
 
-Task = Write | Commit | Fulfil | Flush
+Task = Check | Write | Commit | Flush
+"""What a writer does. Each can be repeated by a successor."""
+Command = Configure | Forget | Retire | Retry | Status | Stop
+"""What needs no attached launch."""
 
 
 class Request(Struct):
     id: int
-    body: Attach | Committed | Configure | Interrupt | Retire | Status | Stop | Task
-    version: int = PROTOCOL_VERSION
+    body: Attach | Committed | Interrupt | Command | Task
 
 
 class Reply(Struct, omit_defaults=True):
@@ -115,11 +140,74 @@ class Reply(Struct, omit_defaults=True):
     failure: Failure | None = None
     warning: str | None = None
     files: list[StoredPart] = []
-    persisted_step: int | None = None
+    manifest: str | None = None
+    """The name of the one that a commit wrote."""
+    committed: tuple[int, int] | None = None
+    """The generation and step of the task's newest commit."""
     status: SaverStatus | None = None
+    namespaces: list[int] = []
+    """The saver's, in answer to `Attach`."""
     stop: bool = False
-    gave_way: bool = False
+    interrupted: bool = False
     progress: tuple[int, int] | None = None
     """From a writer, ahead of its answer: the bytes written of an upload, and its size."""
     logged: str | None = None
     """From a writer, ahead of its answer: a warning, such as why it is retrying."""
+
+
+def namespaces() -> list[int]:
+    """Processes that differ in these may see other files, or another network."""
+    with suppress(OSError):
+        return [os.stat(path).st_ino for path in ("/proc/self/ns/mnt", "/proc/self/ns/net", "/")]
+    return []
+
+
+class Wire:
+    """A message stream over a socket. Any thread may send; one receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._sending = threading.Lock()
+
+    def send(self, message: Struct) -> None:
+        data = msgspec.msgpack.encode(message)
+        with self._sending:
+            self.socket.sendall(_LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
+
+    def receive(self, kind: type[T]) -> T:
+        """The next message. Raises `ConnectionError` at the end of the stream."""
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        if length > LARGEST_MESSAGE:
+            raise ConnectionError(f"a message of {length} bytes is over the limit")
+        return msgspec.msgpack.decode(self._read(length), type=kind)
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not (chunk := self.socket.recv(min(size - len(data), 1 << 20))):
+                raise ConnectionError("the other side has closed the connection")
+            data += chunk
+        return data
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # wakes the receiver, and reaches forked children's copies
+        self.socket.close()
+
+
+@contextmanager
+def socket_address(root: Path) -> Iterator[str]:
+    """The saver's address, spelled within the 108 bytes that a socket's path may have."""
+    fd = os.open(root, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{fd}/saver{LAYOUT_VERSION}.sock"
+    finally:
+        os.close(fd)
+
+
+def log_path(root: Path) -> Path:
+    return root / "saver.log"
+
+
+def lock_path(root: Path) -> Path:
+    return root / f"saver{LAYOUT_VERSION}.lock"

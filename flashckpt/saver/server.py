@@ -13,21 +13,13 @@ from pathlib import Path
 
 import msgspec
 
-from flashckpt.errors import CheckpointError, Failure
-from flashckpt.saver.protocol import PROTOCOL_VERSION, Reply, Request
-from flashckpt.saver.wire import Wire, socket_address
+from flashckpt.errors import Failure
+from flashckpt.saver.protocol import Reply, Request, Wire, socket_address
 from flashckpt.threads import in_background
 
 log = logging.getLogger("flashckpt.saver")
 
 _PEER_CREDENTIALS = struct.Struct("iII")
-
-
-class _Header(msgspec.Struct):
-    """The part of a request that every protocol version shares."""
-
-    id: int
-    version: int
 
 
 def answer_when_done(wire: Wire, reply: Reply | Future[Reply], request_id: int | None = None) -> None:
@@ -69,22 +61,11 @@ class Server:
         with closing(wire), suppress(OSError, msgspec.MsgspecError, RecursionError, UnicodeError):
             peer = wire.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
             while _PEER_CREDENTIALS.unpack(peer)[1] == os.geteuid():
-                data = wire.receive_bytes()
-                header = msgspec.msgpack.decode(data, type=_Header)
+                request = wire.receive(Request)
                 try:
-                    _check_version(header.version)
-                    reply = self._handle(wire, msgspec.msgpack.decode(data, type=Request))
+                    reply = self._handle(wire, request)
                 except Exception as error:
                     reply = Reply(failure=Failure.of(error))
                 if reply:
-                    wire.send(msgspec.structs.replace(reply, id=header.id))
+                    wire.send(msgspec.structs.replace(reply, id=request.id))
         self._hang_up(wire)
-
-
-def _check_version(version: int) -> None:
-    if version != PROTOCOL_VERSION:
-        raise CheckpointError(
-            f"this node's saver (pid {os.getpid()}) speaks protocol {PROTOCOL_VERSION}, and the trainer "
-            f"protocol {version}. Run the same flashckpt release in both, or give each its own "
-            "FLASHCKPT_MEMORY_DIR."
-        )

@@ -10,7 +10,7 @@ from flashckpt.saver.options import Options
 from flashckpt.saver.status import SaverStatus
 
 if TYPE_CHECKING:
-    from flashckpt.saver.notices import NoticeWatcher
+    from flashckpt.saver.eviction import NoticeWatcher
 
 log = logging.getLogger("flashckpt.saver")
 
@@ -40,7 +40,7 @@ class Services:
         """The first to ask for a service chooses its settings. Returns why metrics cannot be served."""
         with self._lock:
             if options.eviction and not self._watcher:
-                from flashckpt.saver.notices import NoticeWatcher
+                from flashckpt.saver.eviction import NoticeWatcher
 
                 self._watcher = NoticeWatcher(options.eviction, options.metadata_url, self._on_notice)
                 self._watcher.start()

@@ -1,9 +1,21 @@
-"""The figures that a saver reports. docs/operations.md explains each."""
+"""What a saver reports of its jobs, and waiting until that says that storage has what memory has."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable
 
 from msgspec import Struct
 
+log = logging.getLogger("flashckpt.saver")
+
+DRAIN_POLL_SECONDS = 0.05
+PATIENCE_SECONDS = 30.0
+
 
 class LaunchStatus(Struct, kw_only=True):
+    """docs/operations.md explains each field."""
+
     directory: str
     launch: str
     run: str | None = None
@@ -16,6 +28,7 @@ class LaunchStatus(Struct, kw_only=True):
     upload_bytes: int = 0
     memory_bytes: int = 0
     flushing: bool = False
+    retrying: bool = False
     durable: bool = True
     commits: int = 0
     errors: int = 0
@@ -37,3 +50,40 @@ class SaverStatus(Struct):
 
     def errors(self) -> list[str]:
         return [*self.faults, *(f"{job.directory}: {job.last_error}" for job in self.jobs if job.last_error)]
+
+
+def _is_writing(job: LaunchStatus) -> bool:
+    return job.flushing or job.upload_bytes > 0
+
+
+class Drain:
+    """`grace` is a hard limit. Without one, a write under way is never cut short."""
+
+    def __init__(self, grace: float | None) -> None:
+        started = time.monotonic()
+        self._deadline = math.inf if grace is None else started + grace
+        self._patience = started + PATIENCE_SECONDS if grace is None else self._deadline
+
+    def is_past_grace(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def is_over(self, jobs: Iterable[LaunchStatus]) -> bool:
+        if self.is_past_grace():
+            return True
+        if time.monotonic() >= self._patience:
+            # It has run out for trainers that do not stop, and for storage that keeps failing.
+            return not any(_is_writing(job) and not job.last_error for job in jobs)
+        return not any(job.trainers or job.flushing or job.retrying for job in jobs)
+
+
+def report_durability(jobs: Iterable[LaunchStatus]) -> bool:
+    """Log how each job ends. True if all are durable."""
+    all_durable = True
+    for job in jobs:
+        if not job.durable:
+            cause = job.last_error or "the grace period ran out"
+            log.error("%s: step %s is not in storage: %s", job.directory, job.staged_step, cause)
+            all_durable = False
+        elif job.persisted_step is not None:
+            log.info("%s: step %d is in storage", job.directory, job.persisted_step)
+    return all_durable

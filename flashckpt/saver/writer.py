@@ -7,22 +7,40 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from flashckpt.errors import Failure, SharedMemoryError
+from flashckpt.errors import Failure, SharedMemoryError, StorageError
+from flashckpt.format.checksums import content_id
 from flashckpt.format.schema import Attempt, Manifest
-from flashckpt.memory.launch import HeldSnapshot, LaunchFolder
-from flashckpt.saver.flush import flush
-from flashckpt.saver.meter import GaveWay, Meter
-from flashckpt.saver.protocol import Access, Attach, Commit, Interrupt, Reply, Request, Settings, Write
-from flashckpt.saver.shares import own_share
-from flashckpt.saver.tickets import FILES, fulfil
-from flashckpt.saver.upload import Uploader
-from flashckpt.saver.wire import Wire
+from flashckpt.memory.folder import Entry, HeldStep, LaunchFolder
+from flashckpt.memory.lifecycle import State
+from flashckpt.saver import flush
+from flashckpt.saver.protocol import (
+    Access,
+    Attach,
+    Check,
+    Commit,
+    Interrupt,
+    Reply,
+    Request,
+    Settings,
+    Wire,
+    Write,
+)
+from flashckpt.saver.torchfiles import TorchFiles
+from flashckpt.saver.upload import Interrupted, Progress, Uploader, own_share
 from flashckpt.storage.backends import open_store
+from flashckpt.storage.commit import overtaken
+from flashckpt.storage.history import History
+from flashckpt.storage.store import Store, is_local
 from flashckpt.threads import SerialWorker
+
+_NO_CREDENTIALS = "the credentials ended with an earlier saver. Start the job again to bring them."
+_REACHED = "reached"
+"""Marks a bucket that has answered this launch, so that its silence is an outage and not a typo."""
 
 
 @contextmanager
@@ -40,41 +58,93 @@ def _exclusively(folder: LaunchFolder) -> Iterator[None]:
 
 
 class Writer:
-    def __init__(self, folder: LaunchFolder, settings: Settings, access: Access) -> None:
+    def __init__(self, folder: LaunchFolder, settings: Settings) -> None:
         self._folder = folder
         self._settings = settings
-        self._access = access
+        self._options: dict[str, dict[str, Any]] = {}
+        self._stores: dict[str, Store] = {}
+        self._uploader: Uploader | None = None
 
-    @cached_property
-    def uploader(self) -> Uploader:
-        store = open_store(self._settings.url, self._access.storage_options, self._settings.limits)
-        return Uploader(store, self._folder, self._settings.retention)
+    def grant(self, access: Access) -> None:
+        """Stores whose options have changed are opened anew."""
+        kept = [url for url in self._stores if access.options.get(url) == self._options.get(url)]
+        self._stores = {
+            url: self._stores[url] for url in kept if url == self._settings.url or not is_local(url)
+        }
+        self._options = access.options
+        if self._settings.url:
+            with suppress(StorageError):
+                self._step_uploader()  # connects ahead of need
 
-    def run(self, task: object, meter: Meter) -> Reply:
+    def _store_at(self, url: str) -> Store:
+        if url not in self._stores:
+            if not is_local(url) and url not in self._options:
+                raise StorageError(_NO_CREDENTIALS)
+            self._stores[url] = store = open_store(url, self._options.get(url), self._settings.limits)
+            if self._folder.mark_path(None, _REACHED, _host_of(url)).exists():
+                store.prepare_to_write()
+        return self._stores[url]
+
+    def _step_uploader(self) -> Uploader:
+        url, marker = self._settings.url, self._settings.marker
+        assert url and marker
+        store = self._store_at(url)
+        if not self._uploader or self._uploader.store is not store:
+            self._uploader = Uploader(store, self._folder, marker, self._settings.retention)
+        return self._uploader
+
+    def run(self, task: object, progress: Progress) -> Reply:
         with _exclusively(self._folder):
-            return self._run(task, meter)
+            return self._run_on_steps(task, progress) if self._settings.url else self._run_on_files(task)
 
-    def _run(self, task: object, meter: Meter) -> Reply:
-        if self._settings.url == FILES:
-            return fulfil(self._folder, task, self._access.storage_options)
-        self.uploader.meter = meter
+    def _run_on_files(self, task: object) -> Reply:
+        files = TorchFiles(self._folder, self._store_at)
+        reply = files.write(task.attempt) if isinstance(task, Write) else files.flush()
+        for url in self._stores:
+            if self._stores[url].has_answered and not is_local(url):
+                self._folder.mark(None, _REACHED, _host_of(url))
+        return reply
+
+    def _run_on_steps(self, task: object, progress: Progress) -> Reply:
+        uploader = self._step_uploader()
+        uploader.progress = progress
+        if isinstance(task, Check):
+            with uploader.store.briefly():
+                uploader.check_directory()
+            return Reply()
         if isinstance(task, Write):
-            with self._hold(task.attempt) as held:
-                share = own_share(held) if task.shared else list(held.parts)
-                return Reply(files=self.uploader.write_parts(held, share))
+            with self._holding(task.attempt) as (_, held):
+                return Reply(files=uploader.write_parts(held, own_share(held)))
         if isinstance(task, Commit):
-            with self._hold(task.attempt) as held:
-                if held.snapshot.persist and self._folder.is_stored(task.attempt):
-                    # A flush came first, and retention may have deleted these files since.
-                    return Reply(persisted_step=held.snapshot.step)
-                warning = self.uploader.commit(held, Manifest(held.snapshot, task.files))
-                return Reply(persisted_step=held.snapshot.step, warning=warning)
-        return flush(self._folder, self.uploader, meter.pause)
+            with self._holding(task.attempt) as (entry, held):
+                return self._commit(uploader, entry, held, task)
+        return flush.Flush(uploader).run()
 
-    def _hold(self, attempt: Attempt) -> HeldSnapshot:
-        if held := self._folder.hold(attempt):
-            return held
-        raise SharedMemoryError(f"the snapshot in {self._folder.path} was deleted before it could be stored")
+    def _commit(self, uploader: Uploader, entry: Entry, held: HeldStep, task: Commit) -> Reply:
+        if entry.state is State.STORED and held.snapshot.persist:
+            # A flush came first, and retention may have deleted these files since.
+            name, history = entry.marks[State.STORED][0], History.of(uploader.store)
+        elif done := uploader.commit(entry, held, Manifest(held.snapshot, task.files), is_regular=True):
+            name, history = done
+        else:
+            raise SharedMemoryError(f"parts of step {entry.step} left shared memory before they were stored")
+        if by := history.overtaker(entry.attempt):
+            raise overtaken(uploader.store.url, by)
+        warning = uploader.tidy(entry, history)
+        return Reply(manifest=name, committed=(entry.attempt.generation, entry.step), warning=warning)
+
+    @contextmanager
+    def _holding(self, attempt: Attempt) -> Iterator[tuple[Entry, HeldStep]]:
+        if not ((entry := self._folder.entry(attempt)) and (held := self._folder.hold_step(entry))):
+            raise SharedMemoryError(
+                f"the snapshot in {self._folder.path} was deleted before it could be stored"
+            )
+        with closing(held):
+            yield entry, held
+
+
+def _host_of(url: str) -> str:
+    return content_id("/".join(url.split("/")[:3]).encode())
 
 
 class _Forwarder(logging.Handler):
@@ -87,11 +157,11 @@ class _Forwarder(logging.Handler):
             self._wire.send(Reply(logged=record.getMessage().encode(errors="backslashreplace").decode()))
 
 
-def _answer(wire: Wire, writer: Writer, request: Request, meter: Meter) -> None:
+def _answer(wire: Wire, writer: Writer, request: Request, progress: Progress) -> None:
     try:
-        reply = writer.run(request.body, meter)
-    except GaveWay:
-        reply = Reply(gave_way=True)
+        reply = writer.run(request.body, progress)
+    except Interrupted:
+        reply = Reply(interrupted=True)
     except Exception as error:
         reply = Reply(failure=Failure.of(error))
     wire.send(reply)
@@ -105,16 +175,18 @@ def main(root: Path) -> None:
     tasks = SerialWorker("writer")
     with suppress(ConnectionError):
         settings = wire.receive(Settings)
-        attach = wire.receive(Attach)
-        writer = Writer(LaunchFolder(root / attach.folder), settings, attach.access)
-        tasks.submit(lambda: writer.uploader)
-        meter = Meter()
+        writer, progress = None, Progress()
         while request := wire.receive(Request):
-            if isinstance(request.body, Interrupt):
-                meter.interrupt(writes=request.body.writes)
-            else:
-                meter = Meter(lambda done, total: wire.send(Reply(progress=(done, total))))
-                tasks.submit(partial(_answer, wire, writer, request, meter))
+            if isinstance(request.body, Attach):
+                if not writer:
+                    writer = Writer(LaunchFolder(root / request.body.folder), settings)
+                    wire.send(Reply())
+                tasks.submit(partial(writer.grant, request.body.access))
+            elif isinstance(request.body, Interrupt):
+                progress.interrupt(writes=request.body.writes)
+            elif writer:
+                progress = Progress(lambda done, total: wire.send(Reply(progress=(done, total))))
+                tasks.submit(partial(_answer, wire, writer, request, progress))
     os._exit(0)  # the saver is gone, and its successor must not race a half-done task
 
 

@@ -1,19 +1,18 @@
 """Finding commits, from names alone. Modification times play no part."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from flashckpt.errors import DamagedError
 from flashckpt.format.files import (
-    LAUNCH_FOLDER,
-    LaunchMarker,
     StepFile,
-    parse_marker,
     parse_step_file,
     parse_step_folder,
     step_folder,
 )
 from flashckpt.format.manifest import LARGEST_MANIFEST, decode_manifest
 from flashckpt.format.schema import Manifest
+from flashckpt.storage.history import History
 from flashckpt.storage.store import Store
 
 _FOLDERS_LISTED_SINGLY = 16
@@ -21,10 +20,6 @@ _FOLDERS_LISTED_SINGLY = 16
 
 def _parse(step: int, folder: str, names: Iterable[str]) -> list[StepFile]:
     return [file for name in names if (file := parse_step_file(step, folder, name))]
-
-
-def markers(store: Store) -> list[LaunchMarker]:
-    return [marker for name in store.names(LAUNCH_FOLDER) if (marker := parse_marker(name))]
 
 
 def step_files(store: Store, step: int) -> list[StepFile]:
@@ -58,7 +53,7 @@ def _lone_step(store: Store, names: list[str]) -> list[StepFile]:
     return []
 
 
-def recent_files(store: Store, launches: list[LaunchMarker]) -> list[StepFile]:
+def recent_files(store: Store, history: History) -> list[StepFile]:
     """The files of the newest commit and of every later attempt, without listing all steps.
 
     Steps only rise within a generation, so a later commit at a lower step must belong to a later
@@ -70,12 +65,9 @@ def recent_files(store: Store, launches: list[LaunchMarker]) -> list[StepFile]:
         return _lone_step(store, names)
     files: list[StepFile] = []
     for count, step in enumerate(steps):
-        if (found := commits(files)) and any(marker.covers(found[0].attempt) for marker in launches):
-            newest = found[0].attempt
-            if all(
-                step < later.floor for later in launches if later[:2] > (newest.generation, newest.launch)
-            ):
-                break
+        live = (one.attempt for one in commits(files) if not history.passes_over(one.attempt, one.step))
+        if (newest := next(live, None)) and history.rules_out_later(newest, step):
+            break
         if count == _FOLDERS_LISTED_SINGLY:
             return all_files(store)
         files += step_files(store, step)
@@ -87,9 +79,29 @@ def commits(files: Iterable[StepFile]) -> list[StepFile]:
     return sorted((file for file in files if file.is_commit), reverse=True)
 
 
-def current_commits(files: Iterable[StepFile]) -> list[StepFile]:
-    """The newest manifest of each step, oldest first."""
-    return sorted({commit.step: commit for commit in reversed(commits(files))}.values())
+def current_commits(files: Iterable[StepFile], history: History | None = None) -> list[StepFile]:
+    """The manifest that stands for each step, oldest first: its newest, abandoned ones last of all."""
+    found = commits(files)[::-1]
+    if history:
+        found.sort(key=lambda commit: not history.passes_over(commit.attempt, commit.step))
+    return sorted({commit.step: commit for commit in found}.values())
+
+
+class StoredSteps(NamedTuple):
+    """One commit for each step, oldest first."""
+
+    live: list[StepFile]
+    abandoned: list[StepFile]
+
+
+def stored_steps(files: Iterable[StepFile], history: History) -> StoredSteps:
+    live: list[StepFile] = []
+    abandoned: list[StepFile] = []
+    for commit in reversed(current_commits(files, history)):
+        # Steps only rise along one line of history, which tells even where no claim does.
+        is_left = history.passes_over(commit.attempt, commit.step) or (live and commit.step > live[-1].step)
+        (abandoned if is_left else live).append(commit)
+    return StoredSteps(live[::-1], abandoned[::-1])
 
 
 def read_manifest(store: Store, file: StepFile) -> Manifest:

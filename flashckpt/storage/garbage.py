@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from flashckpt.errors import DamagedError
-from flashckpt.format.files import LaunchMarker, StepFile, stored_part_path
+from flashckpt.format.files import Claim, Marker, StepFile, stored_part_path
 from flashckpt.format.schema import Attempt
 from flashckpt.storage import catalog
-from flashckpt.storage.commit import is_whole, pool, read_receipts
-from flashckpt.storage.keeper import delete_files
+from flashckpt.storage.commit import lacking_only_a_manifest
+from flashckpt.storage.history import History
+from flashckpt.storage.retention import delete_files
 from flashckpt.storage.store import Stat, Store
 from flashckpt.threads import each
 
@@ -19,7 +20,7 @@ Reason = Literal["replaced", "never committed", "spare copy", "unfinished upload
 
 
 class Item(NamedTuple):
-    file: StepFile | LaunchMarker
+    file: StepFile | Marker | Claim
     reason: Reason
     size: int
 
@@ -37,11 +38,12 @@ class Garbage:
         self._store = store
         self._cutoff = time.time() - min_age
         self._busy = busy
-        markers = catalog.markers(store)  # first: a launch's marker is older than its files
+        history = History.of(store)  # first: a launch's marker and claim are older than its files
         # Outside a step's folder, names do not tell which step a file belongs to.
         files = [file for file in catalog.all_files(store) if file.folder]
-        self._current = {commit.step: commit for commit in catalog.current_commits(files)}
-        self.newest = max((commit.attempt for commit in self._current.values()), default=None)
+        self._current = {commit.step: commit for commit in catalog.current_commits(files, history)}
+        self._awaited = {one.snapshot.attempt for one in lacking_only_a_manifest(store, files, history)}
+        """The next restore commits these."""
         attempts: dict[tuple[Attempt, int], list[StepFile]] = defaultdict(list)
         for file in files:
             attempts[file.attempt, file.step].append(file)
@@ -49,7 +51,7 @@ class Garbage:
             self._consider_attempt(attempt, step, of_attempt)
         for upload, begun in catalog.open_uploads(store).items():
             self._add_if_old([upload], "unfinished upload", upload.attempt.launch, [Stat(0, begun)])
-        self._consider_markers(markers, set(files) - {item.file for item in self.items})
+        self._consider_launches(history, set(files) - {item.file for item in self.items})
 
     def _consider_attempt(self, attempt: Attempt, step: int, files: list[StepFile]) -> None:
         commit = self._current.get(step)
@@ -60,7 +62,7 @@ class Garbage:
                 self.items += [Item(file, "replaced", stat.size) for file, stat in sized]
         elif commit and attempt == commit.attempt:
             self._consider_committed(files)
-        elif not self._lacks_only_its_manifest(attempt, files):
+        elif attempt not in self._awaited:
             self._add_if_old(files, "never committed", attempt.launch)
 
     def _consider_committed(self, files: list[StepFile]) -> None:
@@ -81,22 +83,26 @@ class Garbage:
             }
         return None
 
-    def _lacks_only_its_manifest(self, attempt: Attempt, files: list[StepFile]) -> bool:
-        """The next restore commits such an attempt."""
-        if self.newest and attempt < self.newest:
-            return False
-        return bool(receipts := read_receipts(self._store, files, attempt)) and is_whole(pool(receipts))
-
-    def _consider_markers(self, markers: list[LaunchMarker], staying: set[StepFile]) -> None:
-        """Those from the newest commit's on order the history, and vouch for snapshots in memory."""
-        in_use = {(file.attempt.generation, file.attempt.launch) for file in staying}
-        for marker in markers:
-            if self.newest and marker.generation < self.newest.generation and marker[:2] not in in_use:
-                self._add_if_old([marker], "old launch marker", marker.launch)
+    def _consider_launches(self, history: History, staying: set[StepFile]) -> None:
+        if not self._current:
+            return
+        oldest = min(file.attempt.generation for file in staying)
+        newest = max(commit.attempt.generation for commit in self._current.values())
+        # Claims tell which steps are abandoned, so they stay for as long as any earlier step does.
+        old: list[Marker | Claim] = [claim for claim in history.claims if claim.generation < oldest]
+        # A launch that a committed one has overtaken can store nothing more.
+        current = {claim.launch for claim in history.claims if claim.generation >= newest}
+        old += [
+            marker
+            for marker in history.markers
+            if marker.generation < newest and marker.launch not in current
+        ]
+        for file in old:
+            self._add_if_old([file], "old launch marker", file.launch)
 
     def _add_if_old(
         self,
-        files: Sequence[StepFile | LaunchMarker],
+        files: Sequence[StepFile | Marker | Claim],
         reason: Reason,
         launch: str,
         stats: Sequence[Stat] = (),
@@ -107,7 +113,7 @@ class Garbage:
         else:
             self.items += [Item(file, reason, stat.size) for file, stat in zip(files, stats, strict=True)]
 
-    def _stats(self, files: Sequence[StepFile | LaunchMarker]) -> list[Stat]:
+    def _stats(self, files: Sequence[StepFile | Marker | Claim]) -> list[Stat]:
         found = each(self._store.stat, [file.path for file in files], self._store.readers)
         return [stat or Stat(0, time.time()) for stat in found]  # gone: someone is at work here
 
@@ -116,4 +122,4 @@ class Garbage:
         self._store.abort_uploads(upload.path for upload in uploads)
         files = [item.file for item in self.items if item.reason != "unfinished upload"]
         delete_files(self._store, [file for file in files if isinstance(file, StepFile)])
-        self._store.delete(file.path for file in files if isinstance(file, LaunchMarker))
+        self._store.delete(file.path for file in files if not isinstance(file, StepFile))

@@ -2,22 +2,27 @@
 
 import errno
 import fcntl
+import io
 import os
+import secrets
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
 
 from flashckpt.errors import StorageError
 from flashckpt.format.files import TEMPORARY_SUFFIX
 from flashckpt.format.parts import PAGE
-from flashckpt.storage.store import Stat, Store, too_large
+from flashckpt.storage.store import Content, Stat, Store, too_large
 
 _WRITE_SIZE = 32 << 20
 _DIRECT_FROM = 1 << 20  # smaller files gain nothing from bypassing the page cache
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 _REMEDIES = {
-    errno.ENOSPC: "Free some space, or set keep_last.",
-    errno.EDQUOT: "Raise the quota, or set keep_last.",
+    errno.ENOSPC: "Free some space, or keep fewer checkpoints (keep_last).",
+    errno.EDQUOT: "Raise the quota, or keep fewer checkpoints (keep_last).",
     errno.EROFS: "Choose a writable directory; flashckpt.read() needs no write access.",
     errno.EACCES: "Fix its permissions, or choose another directory.",
     errno.ENOENT: "Was the directory deleted or unmounted?",
@@ -66,37 +71,69 @@ def _bypass_cache(fd: int) -> None:
     fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
 
 
-def sync_folder(path: str) -> None:
+def _sync_folder(path: str) -> None:
     with _opened(path, os.O_RDONLY | os.O_DIRECTORY) as fd, _if_supported():
         os.fsync(fd)
 
 
-def _write_durably(path: str, data: memoryview, pace: Callable[[int], None] = lambda size: None) -> None:
-    """Write a new file once, in order. A failure leaves no file."""
-    with suppress(FileExistsError):
-        os.mkdir(os.path.dirname(path))
+def _write_durably(path: str, fill: Callable[[int], None], clean_up: Callable[[str], None]) -> None:
+    """Write a file once, in order. `fill` is given its descriptor."""
     try:
         with _opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
-            done = 0
-
-            def write(chunk: memoryview) -> int:
-                count = os.write(fd, chunk)
-                pace(count)
-                return count
-
-            if len(data) >= _DIRECT_FROM:
-                with _direct_io(fd):
-                    _bypass_cache(fd)
-                    whole_pages = data[: len(data) // PAGE * PAGE]
-                    while done < len(whole_pages):
-                        done += write(whole_pages[done : done + _WRITE_SIZE])
-            while done < len(data):
-                done += write(data[done : done + _WRITE_SIZE])
+            fill(fd)
             os.fsync(fd)
-    except OSError:
+    except BaseException:
         with suppress(OSError):
-            os.unlink(path)
+            clean_up(path)
         raise
+
+
+def _write_direct(data: memoryview, pace: Callable[[int], None], fd: int) -> None:
+    done = 0
+
+    def write(chunk: memoryview) -> int:
+        count = os.write(fd, chunk)
+        pace(count)
+        return count
+
+    if len(data) >= _DIRECT_FROM:
+        with _direct_io(fd):
+            _bypass_cache(fd)
+            whole_pages = data[: len(data) // PAGE * PAGE]
+            while done < len(whole_pages):
+                done += write(whole_pages[done : done + _WRITE_SIZE])
+    while done < len(data):
+        done += write(data[done : done + _WRITE_SIZE])
+
+
+class _WriteBehind(io.RawIOBase):
+    """Keeps the disk busy from the start, and the page cache small."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._unsent = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._unsent += (count := os.write(self._fd, data))
+        if self._unsent >= _WRITE_SIZE:
+            self._unsent = 0
+            # This starts writing the dirty pages, and drops those that are written.
+            os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        return count
+
+
+def _write_buffered(content: Content, replaced: str, fd: int) -> None:
+    with suppress(OSError):  # there is no file to replace, or the file system has no modes
+        os.fchmod(fd, stat.S_IMODE(os.lstat(replaced).st_mode))
+    with io.BufferedWriter(_WriteBehind(fd), 1 << 18) as sink:
+        content.write_to(sink)
+
+
+def temporary_name() -> str:
+    return f".flashckpt-{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
 
 
 class LocalStore(Store):
@@ -104,15 +141,17 @@ class LocalStore(Store):
     readers = 8
     writers = 4
 
-    def create(self) -> None:
+    def create(self, folder: str = "") -> None:
         with _explained("create the directory", self.url):
             created = []
-            folder = self.url
-            while not os.path.exists(folder):
-                created.append(folder := os.path.dirname(folder))
+            ancestor = self.url
+            while not os.path.exists(ancestor):
+                created.append(ancestor := os.path.dirname(ancestor))
             os.makedirs(self.url, exist_ok=True)
+            if folder:
+                self._make_folder_of(f"{folder}/")
             for parent in created:
-                sync_folder(parent)
+                _sync_folder(parent)
 
     def names(self, folder: str = "") -> list[str]:
         path = self.locate(folder)
@@ -153,32 +192,58 @@ class LocalStore(Store):
                 done += count
             return done
 
-    def write(self, path: str, data: memoryview) -> None:
-        path = self.locate(path)
-        with _explained("write", path):
-            _write_durably(path, data, self.throttle.wait_to_send)
-            self._sync_name(path)
+    def touch(self, path: str) -> None:
+        """Make an empty file, which need not survive a crash of the machine."""
+        with _explained("write in", self.url), _opened(self.locate(path), os.O_WRONLY | os.O_CREAT):
+            pass
 
-    def publish(self, path: str, data: bytes) -> None:
-        path = self.locate(path)
-        temporary = path + TEMPORARY_SUFFIX
-        with _explained("write", path):
-            _write_durably(temporary, memoryview(data))
+    def write(self, path: str, data: memoryview) -> None:
+        with _explained("write", location := self.locate(path)):
+            self._make_folder_of(path)
+            _write_durably(location, partial(_write_direct, data, self.throttle.wait_to_send), os.unlink)
+            self._sync_name(location)
+
+    def replace(
+        self,
+        path: str,
+        content: Content,
+        temporary: str | None = None,
+        final_path: Callable[[], str] | None = None,
+    ) -> None:
+        """A `temporary` of the caller's own is left empty by a failure.
+
+        `final_path` is asked for the file's name at the last moment.
+        """
+        clean_up = (lambda source: os.truncate(source, 0)) if temporary else os.unlink
+        # In a step's folder gc must know the temporary file for ours. Elsewhere it is hidden.
+        source = self.locate(temporary or (path + TEMPORARY_SUFFIX if "/" in path else temporary_name()))
+        with _explained("write", location := self.locate(path)):
+            self._make_folder_of(path)
+            fill = partial(_write_buffered, content, location)
+            _write_durably(source, fill, clean_up)
+            location = self.locate(final_path() if final_path else path)
             try:
-                os.rename(temporary, path)
+                os.rename(source, location)
             except OSError as error:
-                with suppress(OSError):
-                    os.unlink(temporary)
-                if error.errno in (*_UNSUPPORTED, errno.EPERM):
+                # NFS can report failure after succeeding.
+                if os.path.exists(source) or not os.path.exists(location):
+                    with suppress(OSError):
+                        clean_up(source)
+                    if error.errno not in (*_UNSUPPORTED, errno.EPERM) or os.path.exists(location):
+                        raise
                     # Stores with no rename, such as Mountpoint, show a file only once it is whole.
-                    _write_durably(path, memoryview(data))
-                elif not os.path.exists(path):  # NFS can report failure after succeeding
-                    raise
-            self._sync_name(path)
+                    _write_durably(location, fill, os.unlink)
+                    self.delete([temporary] if temporary else [])
+            self._sync_name(location)
+
+    def _make_folder_of(self, path: str) -> None:
+        if "/" in path:
+            with suppress(FileExistsError):
+                os.mkdir(os.path.dirname(self.locate(path)))
 
     def _sync_name(self, path: str) -> None:
         for folder in dict.fromkeys([os.path.dirname(path), self.url]):
-            sync_folder(folder)
+            _sync_folder(folder)
 
     def delete(self, paths: Iterable[str]) -> None:
         folders = set()
@@ -188,7 +253,7 @@ class LocalStore(Store):
                 folders.add(os.path.dirname(path))
         for folder in folders:
             with _explained("sync", folder), suppress(FileNotFoundError):
-                sync_folder(folder)
+                _sync_folder(folder)
 
     def remove_if_empty(self, folder: str) -> None:
         with suppress(OSError):

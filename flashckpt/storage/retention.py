@@ -1,11 +1,26 @@
-"""Which commits to keep."""
+"""Which steps to keep, and deleting the rest."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import msgspec
 
 from flashckpt.arguments import optional_count
-from flashckpt.errors import UsageError
-from flashckpt.format.files import StepFile
-from flashckpt.storage.scores import Scores
+from flashckpt.errors import DamagedError, UsageError
+from flashckpt.format.files import PIN_FOLDER, StepFile, parse_step_folder, pin_path
+from flashckpt.format.schema import Attempt
+from flashckpt.storage import catalog
+from flashckpt.storage.history import History
+from flashckpt.storage.store import Store
+from flashckpt.threads import each
+
+Scores = dict[int, float]
+"""One metric's values, by step."""
+
+_FOLDERS_A_COMMIT = 8
+"""All steps are listed again so seldom that a commit's share of that is this many folders."""
 
 
 class Retention(msgspec.Struct):
@@ -36,16 +51,170 @@ class Retention(msgspec.Struct):
         sign = 1 if self.best_mode == "min" else -1
         return sorted(scores, key=lambda step: (sign * scores[step], step))[: self.keep_best or 1]
 
-    def kept(self, commits: list[StepFile], scores: Scores) -> set[StepFile]:
-        """Choose among one commit per step, oldest first."""
-        last, best = self.keep_last or 1, self.best(scores)
+
+def score_of(metrics: Mapping[str, float | None], metric: str | None) -> float | None:
+    """A diverged run's NaN or infinity is no score."""
+    value = metrics.get(metric) if metric else None
+    return value if value is not None and math.isfinite(value) else None
+
+
+def read_scores(store: Store, commits: Iterable[StepFile], metric: str) -> dict[StepFile, float | None]:
+    """Commits whose manifests cannot be read are left out."""
+    scores = {}
+
+    def read(commit: StepFile) -> None:
+        with suppress(DamagedError):
+            scores[commit] = score_of(catalog.read_manifest(store, commit).snapshot.metrics, metric)
+
+    each(read, commits, store.readers)
+    return scores
+
+
+def pinned_steps(store: Store) -> set[int]:
+    return {step for name in store.names(PIN_FOLDER) if (step := parse_step_folder(name)) is not None}
+
+
+def delete_files(store: Store, files: Iterable[StepFile]) -> None:
+    """Delete manifests and receipts first, so that no crash leaves one without its parts."""
+    files = list(files)
+    store.delete(file.path for file in files if file.role != "part")
+    store.delete(file.path for file in files if file.role == "part")
+    for folder in {file.folder for file in files}:
+        store.remove_if_empty(folder)
+
+
+def _replaced(files: list[StepFile], commits: list[StepFile]) -> list[StepFile]:
+    """What the commit of each step has made needless: earlier attempts at that step, and its receipts."""
+    current = {commit.step: commit.attempt for commit in commits}
+    return [
+        file
+        for file in files
+        if (attempt := current.get(file.step))
+        and (file.attempt < attempt or (file.attempt == attempt and file.role == "receipt"))
+    ]
+
+
+class Pruner:
+    """Applies one launch's retention. It remembers the directory, which has only one writer."""
+
+    def __init__(self, store: Store, retention: Retention) -> None:
+        self._store = store
+        self._retention = retention
+        self._last: tuple[Attempt, int] | None = None
+        self._commits_until_listing = 0
+        self._files: dict[int, list[StepFile]] = {}
+        self._live: list[StepFile] = []
+        """Oldest first, without the milestones that have left the last `keep_last`."""
+        self._abandoned: list[StepFile] = []
+        self._flushed: set[int] = set()
+        self._milestones: dict[int, int] = {}
+        """The first regular step of each interval of `keep_every`, by interval."""
+        self._scores: dict[StepFile, float | None] = {}
+
+    def prune(self, attempt: Attempt, step: int, history: History) -> None:
+        """After this commit. Nothing of a later attempt is deleted, or counted."""
+        if history.overtaker(attempt):
+            return
+        last, self._last = self._last, None  # after a failure, nothing that is remembered is trusted
+        is_next = last and last[0].generation == attempt.generation and last[0] < attempt and last[1] < step
+        lists_all = not self._retention.keeps_all and not (is_next and self._commits_until_listing > 0)
+        files = catalog.all_files(self._store) if lists_all else catalog.step_files(self._store, step)
+        files = [file for file in files if file.attempt <= attempt]
+        steps = catalog.stored_steps(files, history)
+        doomed = _replaced(files, steps.live + steps.abandoned)
+        if not self._retention.keeps_all:
+            if lists_all:
+                self._forget(steps)
+            self._learn(files, steps.live)
+            uncommitted = self._hopeless(files, steps, history) if lists_all else []
+            doomed += self._unpinned(self._let_go(), uncommitted)
+        delete_files(self._store, set(doomed))
+        self._last = (attempt, step)
+
+    def _forget(self, steps: catalog.StoredSteps) -> None:
+        self._files, self._live, self._flushed, self._milestones = {}, [], set(), {}
+        self._abandoned = steps.abandoned
+        self._scores = {commit: self._scores[commit] for commit in steps.live if commit in self._scores}
+        self._commits_until_listing = (len(steps.live) + len(steps.abandoned)) // _FOLDERS_A_COMMIT
+
+    def _learn(self, files: list[StepFile], live: list[StepFile]) -> None:
+        self._commits_until_listing -= 1
+        by_step = defaultdict(list)
+        for file in files:
+            by_step[file.step].append(file)
+        self._files |= by_step
+        self._live += live
+        for commit in live:
+            if commit.role != "manifest":
+                self._flushed.add(commit.step)
+            elif (interval := self._interval(commit.step)) is not None:
+                self._milestones.setdefault(interval, commit.step)
+
+    def _interval(self, step: int) -> int | None:
+        every = self._retention.keep_every
+        return step // every if every and (step >= every or step == 0) else None
+
+    def _is_milestone(self, step: int) -> bool:
+        """Or would be, if it were committed."""
+        return (interval := self._interval(step)) is not None and step <= self._milestones.get(interval, step)
+
+    def _best_or_unread(self) -> set[int]:
+        if not (metric := self._retention.best_metric):
+            return set()
+        self._scores |= read_scores(
+            self._store, (one for one in self._live if one not in self._scores), metric
+        )
+        scores = {one.step: score for one in self._live if (score := self._scores.get(one)) is not None}
+        return {*self._retention.best(scores), *(one.step for one in self._live if one not in self._scores)}
+
+    def _let_go(self) -> list[StepFile]:
+        last, best = self._retention.keep_last or 1, self._best_or_unread()
+        # Abandoned steps stay only in the places that live ones leave free.
+        going = self._abandoned[: max(0, len(self._abandoned) - max(0, last - len(self._live)))]
+        older, staying = self._live[:-last], []
         # A flush may hold the state that caused the crash, so it never displaces a regular step.
-        regular = [commit for commit in commits if commit.role == "manifest"]
-        kept = {*commits[-last:], *regular[-last:], *(commit for commit in commits if commit.step in best)}
-        if self.keep_every:
-            highest_first = sorted(regular, key=lambda commit: -commit.step)
-            eligible = [
-                commit for commit in highest_first if commit.step >= self.keep_every or commit.step == 0
-            ]
-            kept |= set({commit.step // self.keep_every: commit for commit in eligible}.values())
-        return kept
+        displaced = sum(step > older[-1].step for step in self._flushed) if older else 0
+        for commit in reversed(older):
+            is_regular = commit.role == "manifest"
+            if (is_regular and displaced > 0) or commit.step in best:
+                staying.append(commit)
+            elif not (is_regular and self._is_milestone(commit.step)):
+                going.append(commit)
+                staying.append(commit)  # until it is known not to be pinned
+            displaced -= is_regular
+        self._live[: len(older)] = reversed(staying)
+        return going
+
+    def _hopeless(
+        self, files: list[StepFile], steps: catalog.StoredSteps, history: History
+    ) -> list[StepFile]:
+        """Uncommitted files. A slower saver may yet commit them, so they go only if they would even then."""
+        current = {commit.step: commit.attempt for commit in steps.live + steps.abandoned}
+        last = self._retention.keep_last or 1
+        regular = [commit.attempt for commit in steps.live if commit.role == "manifest"]
+        # Their metrics are unknown, so any of them might be the best.
+        oldest_kept = regular[-last] if len(regular) >= last and not self._retention.best_metric else None
+        return [
+            file
+            for file in files
+            if (file.step not in current or file.attempt > current[file.step])
+            and (
+                history.passes_over(file.attempt, file.step)
+                or (oldest_kept and file.attempt < oldest_kept and not self._is_milestone(file.step))
+            )
+        ]
+
+    def _unpinned(self, commits: list[StepFile], uncommitted: list[StepFile]) -> list[StepFile]:
+        """The files to delete. Their commits are forgotten."""
+        if not (steps := {file.step for file in commits + uncommitted}):
+            return []
+        # Each pin is also looked up directly, since a mount's listing may be stale.
+        steps = {step for step in steps - pinned_steps(self._store) if not self._store.exists(pin_path(step))}
+        going = {commit for commit in commits if commit.step in steps}
+        older = len(self._live) - (self._retention.keep_last or 1)
+        if older > 0:
+            self._live[:older] = [commit for commit in self._live[:older] if commit not in going]
+        self._abandoned = [commit for commit in self._abandoned if commit not in going]
+        self._flushed -= {commit.step for commit in going}
+        files = [file for one in going for file in self._files.pop(one.step) if file.attempt <= one.attempt]
+        return files + [file for file in uncommitted if file.step in steps]

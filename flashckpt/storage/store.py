@@ -5,15 +5,16 @@ import re
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from flashckpt.errors import DamagedError, UsageError, sized
 from flashckpt.storage.limits import Limits, Throttle
 
 Directory = str | os.PathLike[str]
+StorageOptions = dict[str, Any] | None
 
 _CREDENTIALS_IN_URL = re.compile(r"[\w+:-]+:/(/?[^/]*:.*@|.*\?)", re.DOTALL)
 
@@ -24,8 +25,24 @@ class Stat(NamedTuple):
     """Seconds since the epoch. It tells debris from work in progress, and never orders checkpoints."""
 
 
+class Sink(Protocol):
+    def write(self, data: Any, /) -> Any: ...
+
+
+class Content(NamedTuple):
+    """A file's bytes, made as they are written. After a failure `write_to` may be called again."""
+
+    size: int
+    """An estimate will do."""
+    write_to: Callable[[Sink], object]
+
+    @classmethod
+    def of(cls, data: bytes) -> "Content":
+        return cls(len(data), lambda sink: sink.write(data))
+
+
 class Store(ABC):
-    """A checkpoint directory. Paths are relative to it and at most one folder deep.
+    """A directory. Paths are relative to it and at most one folder deep.
 
     A missing file is a `FileNotFoundError`. Any other failure is a `StorageError`.
     """
@@ -36,16 +53,20 @@ class Store(ABC):
     writers: int
     """Reads and writes to have under way at once."""
 
+    @property
+    def has_answered(self) -> bool:
+        return True
+
     def __init__(self, url: str, limits: Limits | None = None) -> None:
         self.url = url
         self.throttle = Throttle(limits.upload_limit if limits else None)
 
     def locate(self, path: str) -> str:
-        return f"{self.url}/{path}" if path else self.url
+        return f"{self.url.removesuffix('/')}/{path}" if path else self.url
 
     @abstractmethod
-    def create(self) -> None:
-        """Make the directory itself. Only trainers do: to a saver, a missing one was deleted or unmounted."""
+    def create(self, folder: str = "") -> None:
+        """Make the directory, and `folder` in it. To a saver, a missing one was deleted or unmounted."""
 
     @abstractmethod
     def names(self, folder: str = "") -> list[str]:
@@ -82,8 +103,11 @@ class Store(ABC):
         """Write a new file durably. After a crash it may be short."""
 
     @abstractmethod
+    def replace(self, path: str, content: Content) -> None:
+        """Write a file durably. Readers see the old file or the whole new one, even after a crash."""
+
     def publish(self, path: str, data: bytes) -> None:
-        """Write a small new file durably, whole or not at all."""
+        self.replace(path, Content.of(data))
 
     @abstractmethod
     def delete(self, paths: Iterable[str]) -> None:
@@ -105,7 +129,7 @@ class Store(ABC):
         return nullcontext()
 
     def prepare_to_write(self) -> None:
-        """Connect ahead of need. A trainer has reached this store, so silence is no sign of a wrong URL."""
+        """Connect ahead of need. This store has been reached before, so silence is no sign of a wrong URL."""
         return
 
 
@@ -133,6 +157,23 @@ def canonical_url(directory: Directory) -> str:
             f"{text!r} looks like a URL that lost a slash, as Path() makes it. Pass it as a string."
         )
     return os.path.realpath(Path(text).expanduser())
+
+
+def checked_for_saver(url: str) -> str:
+    """The saver is told of destinations in UTF-8."""
+    try:
+        url.encode()
+    except UnicodeEncodeError:
+        raise UsageError(f"cannot save to {url!a}: the path is not valid UTF-8. Rename it.") from None
+    return url
+
+
+def split_location(location: str) -> tuple[str, str]:
+    """The directory and the name of a single file."""
+    folder, _, name = location.rpartition("/")
+    if folder.endswith(":/"):
+        raise UsageError(f"{location} names a bucket, and no file in it")
+    return folder or "/", name
 
 
 def is_local(url: str) -> bool:

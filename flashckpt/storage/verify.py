@@ -3,13 +3,25 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from flashckpt.errors import DamagedError
+from flashckpt.errors import DamagedError, StateError
 from flashckpt.format.files import StepFile, stored_part_path
+from flashckpt.format.schema import Manifest
+from flashckpt.format.validation import is_whole
 from flashckpt.memory.mapping import map_memory
 from flashckpt.storage.catalog import read_manifest
-from flashckpt.storage.commit import is_whole
 from flashckpt.storage.reading import Read, read_all, windows
 from flashckpt.storage.store import Store
+
+
+def whole_manifest(store: Store, commit: StepFile) -> Manifest:
+    """The manifest, unless it fails to describe a checkpoint that can be read."""
+    manifest, location = read_manifest(store, commit), store.locate(commit.path)
+    try:
+        if is_whole(manifest.snapshot, (stored.part.id for stored in manifest.files), trust_outlines=False):
+            return manifest
+    except StateError as error:
+        raise DamagedError(f"{location} cannot be read: {error}") from error
+    raise DamagedError(f"{location} lacks some ranks or parts")
 
 
 def verify_commit(
@@ -17,9 +29,7 @@ def verify_commit(
 ) -> list[str]:
     """Everything that is wrong with a commit. `advance` is told of each batch of good bytes."""
     try:
-        manifest = read_manifest(store, commit)
-        if not is_whole(manifest):
-            return [f"{store.locate(commit.path)} lacks some ranks or parts"]
+        manifest = whole_manifest(store, commit)
     except DamagedError as error:
         return [str(error)]
     files = {stored_part_path(commit.folder, commit.attempt, stored): stored for stored in manifest.files}

@@ -32,7 +32,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(cluster, directory, number):
     assert steps[0] in (5, 6)
     assert chained == ([], [True], [])
     assert stored_steps(directory) == [steps[0]]
-    assert list(cluster.root("b").glob("*/*.published"))
+    assert list(cluster.root("b").glob("*/*.snapshot"))
 
 
 def never_ask(directory):

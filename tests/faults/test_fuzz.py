@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 import flashckpt
 from flashckpt import CheckpointError
 from flashckpt.format.checksums import content_id
-from flashckpt.saver.contact import dial
-from flashckpt.saver.protocol import PROTOCOL_VERSION
+from flashckpt.saver.contact import connect
 from flashckpt.storage.local import LocalStore
 from support.states import assert_same, frozen, make_state, train_step
 
@@ -123,10 +122,13 @@ def framed(message):
 requests = st.fixed_dictionaries(
     {
         "id": st.integers(0, 3) | hostile,
-        "version": st.just(PROTOCOL_VERSION) | hostile,
         "body": st.fixed_dictionaries(
-            {"type": st.sampled_from(["Attach", "Write", "Commit", "Flush", "Status", "Unknown"])},
-            optional=dict.fromkeys(["folder", "access", "attempt", "shared", "files"], hostile | st.just({})),
+            {
+                "type": st.sampled_from(
+                    ["Attach", "Write", "Commit", "Flush", "Retry", "Forget", "Status", "Unknown"]
+                )
+            },
+            optional=dict.fromkeys(["folder", "access", "attempt", "wait", "files"], hostile | st.just({})),
         ),
     }
 ).map(msgspec.msgpack.encode)
@@ -140,7 +142,7 @@ def test_the_saver_outlives_any_traffic(cluster, directory):
         @settings(max_examples=400)
         @given(st.lists(traffic, max_size=3))
         def check(messages):
-            with closing(dial(cluster.root())) as wire, suppress(ConnectionError):
+            with closing(connect(cluster.root())) as wire, suppress(ConnectionError):
                 wire.socket.settimeout(60)
                 wire.socket.sendall(b"".join(messages))
                 wire.socket.shutdown(socket.SHUT_WR)

@@ -5,7 +5,7 @@ import itertools
 import os
 import shutil
 import stat
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -47,9 +47,10 @@ class WatchedOs:
 def two_launches(simulation, directory, acknowledged):
     """Saves, commits, retention, a restore from storage and a flush. An error ends only its launch."""
     for steps in ([1, 2], [3, 4]):
-        with suppress(CheckpointError):
-            simulation.launch(directory, "a", keep_last=1)
-            (ckpt,) = simulation.checkpointers
+        with suppress(CheckpointError), ExitStack() as end:
+            job = simulation.launch(directory, "a", keep_last=1)
+            end.callback(job.crash)
+            (ckpt,) = job.checkpointers
             restored = ckpt.restore(state := state_at(0))
             assert_same(state, state_at(restored.step if restored else 0))
             assert state["step"] >= max(acknowledged, default=0)
@@ -58,7 +59,6 @@ def two_launches(simulation, directory, acknowledged):
                     acknowledged.append(step)
             if steps[0] == 1:
                 ckpt.close()
-        simulation.crash()
         simulation.flush("a")
 
 
@@ -164,11 +164,11 @@ def test_a_power_cut_at_any_point_loses_no_acknowledged_step(cluster, tmp_path, 
 def test_a_manifest_too_large_to_read_is_not_committed_and_displaces_nothing(cluster, directory, monkeypatch):
     simulation = Simulation(cluster.memory_dir("simulated"), monkeypatch)
     monkeypatch.setattr("flashckpt.format.manifest.LARGEST_MANIFEST", 100_000)
-    simulation.launch(directory, "a", keep_last=1)
-    (ckpt,) = simulation.checkpointers
+    job = simulation.launch(directory, "a", keep_last=1)
+    (ckpt,) = job.checkpointers
     ckpt.save(1, state_at(1))
     with pytest.raises(CheckpointError, match="Keep large values in tensors"):
         ckpt.save(2, {"text": "x" * 100_000}).persisted.result()
-    simulation.crash()
+    job.crash()
     simulation.flush("a")
     assert stored_steps(directory) == [1]

@@ -1,4 +1,3 @@
-import gc
 import os
 import signal
 import threading
@@ -7,15 +6,19 @@ from contextlib import contextmanager
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from flashckpt import Checkpointer
 from flashckpt.integrations import torchfile
+from flashckpt.memory.folder import LaunchFolder
+from flashckpt.memory.lifecycle import State
 from flashckpt.memory.root import memory_root
+from flashckpt.pipeline.run import open_runs
 from flashckpt.saver.contact import saver_status
 from support.cluster import die
 
 
-def tickets():
-    return list(memory_root().glob("*/*.ticket"))
+def published_files():
+    """How many saves and removals the saver could carry out by itself."""
+    folders = LaunchFolder.saving_to(memory_root(), None)
+    return sum(entry.persist and entry.state is State.AGREED for one in folders for entry in one.entries())
 
 
 @contextmanager
@@ -70,7 +73,5 @@ def counted(train, die_in=None):
 
 def _wait_until_staged():
     """A save survives its trainer from then on."""
-    for engine in torchfile._all_engines():
-        engine._copier.submit(lambda: None).result()
-    for checkpointer in [one for one in gc.get_objects() if type(one) is Checkpointer]:
-        checkpointer._pipeline.wait_agreed()
+    for run in filter(None, [torchfile._run, *open_runs]):
+        run.engine.wait_agreed()

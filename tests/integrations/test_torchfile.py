@@ -24,13 +24,14 @@ from flashckpt.errors import StorageError, UsageError, WaitTimeoutError
 from flashckpt.integrations import torchfile
 from flashckpt.integrations.torchfile import pickling
 from flashckpt.memory.root import memory_root
-from flashckpt.saver import outputs
 from flashckpt.saver.contact import saver_status
-from flashckpt.saver.torchzip import PICKLE, Member, write_archive
+from flashckpt.storage.backends import open_store
+from flashckpt.storage.store import Content
+from flashckpt.storage.torchzip import PICKLE, Member, write_archive
 from support.cluster import die, kill_tree, wait_until
 from support.servers import running
 from support.states import assert_same, frozen, make_state, train_step
-from tests.integrations.support import saver_paused, tickets
+from tests.integrations.support import published_files, saver_paused
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +115,7 @@ def test_holds_the_values_at_the_call_and_defers_the_copy():
         expected = frozen(state)
         with saver_paused(when=step):
             flashckpt.async_save({key: value.state_dict() for key, value in state.items()}, "state.pt")
-            deferred += [pending.capture.deferred_bytes for pending in torchfile._pending()]
+            deferred += [save.handle.deferred_bytes for save in torchfile._run.pending]
         next(state["model"].parameters()).data.zero_()
         train_step(state)
         assert_same(frozen(flashckpt.load("state.pt")), expected)
@@ -247,7 +248,7 @@ def save_and_die(folder):
     os.kill(saver, signal.SIGSTOP)
     flashckpt.async_save(torch.arange(1 << 20), folder / "new.pt", also=folder / "best.pt")
     torchfile.remove(folder / "old.pt")
-    wait_until(lambda: len(tickets()) == 2)
+    wait_until(lambda: published_files() == 2)
     (folder.parent / "saver").write_text(str(saver))
     die()
 
@@ -305,10 +306,12 @@ def test_urls(protocol, directory):
         assert_same(flashckpt.load(f"{url}/a.pt", **options), values)
         assert_same(torch.load("local.pt"), values)
 
-        with pytest.raises(StorageError), outputs.replacing(f"{url}/a.pt", server.options()) as sink:
+        def cut_short(sink):
             sink.write(bytes(60 << 20))
-            raise OSError("cut short")
-        del sink
+            raise StorageError("cut short")
+
+        with pytest.raises(StorageError, match="cut short"):
+            open_store(url, server.options()).replace("a.pt", Content(70 << 20, cut_short))
         gc.collect()
         assert_same(flashckpt.load(f"{url}/a.pt", **options), values)
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 import flashckpt
 from examples.elastic.driver import Driver
 from flashckpt.saver.contact import saver_status
-from flashckpt.saver.notices import NoticeWatcher
+from flashckpt.saver.eviction import NoticeWatcher
 from flashckpt.saver.options import Cloud
 from support.cluster import wait_until
 from support.metadata import VM_NAME, metadata_service

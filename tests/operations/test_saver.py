@@ -16,10 +16,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import flashckpt
-from flashckpt.memory.launch import LaunchFolder
+from flashckpt.memory.folder import LaunchFolder
 from flashckpt.saver import client
-from flashckpt.saver.protocol import Reply, Request, Status, Write
-from flashckpt.saver.wire import Wire
+from flashckpt.saver.protocol import Reply, Request, Status, Wire, Write
 from support.cluster import die, wait_until
 from support.servers import free_port
 from support.states import stored_steps
@@ -171,7 +170,7 @@ _IMPATIENT_SAVER = """
 from flashckpt.memory.root import memory_root
 from flashckpt.saver.daemon import Saver
 
-saver = Saver.claim(memory_root(), memory_root() / "log")
+saver = Saver.take_root(memory_root(), memory_root() / "log")
 input()
 saver.serve(idle_seconds=0.5)
 """
@@ -181,7 +180,7 @@ def test_a_dead_jobs_memory_is_freed_while_another_job_lives(cluster, tmp_path):
     dead, live = tmp_path / "dead", tmp_path / "live"
     with subprocess.Popen([sys.executable, "-c", _IMPATIENT_SAVER], stdin=subprocess.PIPE) as saver:
         try:
-            wait_until((cluster.root() / "saver.sock").exists)
+            wait_until((cluster.root() / "saver2.sock").exists)
             jobs = [cluster.start(save_and_hang, directory) for directory in (dead, live)]
             wait_until(lambda: len(list(cluster.root().glob("*/settings.json"))) == 2)
             saver.stdin.write(b"\n")
@@ -189,7 +188,7 @@ def test_a_dead_jobs_memory_is_freed_while_another_job_lives(cluster, tmp_path):
             for directory in (dead, live):
                 wait_for_hang(cluster, directory)
             jobs[0].processes[0].kill()
-            wait_until(lambda: not LaunchFolder.all(cluster.root(), str(dead)))
+            wait_until(lambda: not LaunchFolder.saving_to(cluster.root(), str(dead)))
             assert_stored(dead, 2)
             assert job_of(cluster, live).staged_step == 2
             jobs[1].processes[0].kill()
@@ -200,11 +199,9 @@ def test_a_dead_jobs_memory_is_freed_while_another_job_lives(cluster, tmp_path):
     assert not LaunchFolder.all(cluster.root())
 
 
-def test_other_versions_and_garbage_are_refused(cluster, standalone):
+def test_garbage_is_refused(cluster, standalone):
     standalone()
-    with closing(client.dial(cluster.root())) as wire:
-        wire.send(Request(7, Status(), version=99))
-        assert "protocol 99. Run the same flashckpt release" in wire.receive(Reply).failure.message
+    with closing(client.connect(cluster.root())) as wire:
         wire.socket.sendall(b"\3\0\0\0\xc1\xc1\xc1")
         with pytest.raises(ConnectionError):
             wire.receive(Reply)
@@ -227,7 +224,7 @@ def _ask_as_nobody(path):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 def test_another_user_is_refused_even_if_the_permissions_are_opened(cluster, standalone):
     standalone()
-    path = cluster.root() / "saver.sock"
+    path = cluster.root() / "saver2.sock"
     assert isinstance(cluster.start(_ask_as_nobody, path).outcomes()[0], PermissionError)
     cluster.root().chmod(0o755)
     path.chmod(0o666)

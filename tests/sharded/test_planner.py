@@ -11,9 +11,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from flashckpt.format.parts import Box, cut_into_parts
 from flashckpt.format.schema import Part, Piece, TensorEntry
+from flashckpt.format.validation import tiles
 from flashckpt.restore.targets import Targets
 from flashckpt.restore.view import Stored
-from flashckpt.saving.tiling import tiles
 from flashckpt.state.shards import box_of
 
 shapes = st.lists(st.integers(1, 9), min_size=1, max_size=3).map(tuple)

@@ -19,12 +19,12 @@ from flashckpt.cluster.channel import Channel, Lane
 from flashckpt.cluster.topology import Topology
 from flashckpt.errors import DamagedError, SharedMemoryError, UsageError
 from flashckpt.format.schema import Part
+from flashckpt.memory.folder import LaunchFolder
+from flashckpt.memory.pool import SlotPool
 from flashckpt.memory.root import memory_root
-from flashckpt.memory.slots import PooledSlot as Slot
-from flashckpt.memory.slots import SlotPool
+from flashckpt.pipeline import replication
+from flashckpt.pipeline.replication import plan_deliveries
 from flashckpt.saver.contact import saver_status
-from flashckpt.saving import replication
-from flashckpt.saving.replication import plan_deliveries
 from support.cluster import die, kill_tree, wait_until
 from support.states import assert_same, stored_steps
 from tests.sharded.jobs import Job, assert_close, mesh_of
@@ -126,11 +126,11 @@ def before_call(owner, name, action, when):
 MOMENTS = {
     "before the exchange": (replication, "_swap", lambda *args: True),
     "amid the chunks": (replication, "checksum", lambda chunk: len(chunk) < replication._CHUNK),
-    "as the others publish replicas": (Channel, "everywhere", lambda *args: args[2].__name__ == "publish"),
+    "as the others publish replicas": (Channel, "run_and_vote", lambda *args: args[2].__name__ == "publish"),
     "before describing the whole": (
-        Slot,
+        LaunchFolder,
         "publish",
-        lambda _, published: len(published.snapshot.records) > 1,
+        lambda *args: len(args[-1].snapshot.records) > 1,
     ),
 }
 
@@ -194,7 +194,7 @@ def failures_and_costs(directory):
             return send(channel, memoryview(bytearray(len(data))) if is_chunk else data, peer, lane)
 
         def refuse(pool, *args):
-            if rank == 1 and pool is ckpt._replication._pool:
+            if rank == 1 and pool is ckpt._run._context.replication._pool:
                 raise SharedMemoryError("too little shared memory")
             return acquire(pool, *args)
 

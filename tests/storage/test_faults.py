@@ -10,7 +10,7 @@ import torch
 
 import flashckpt
 from flashckpt.errors import StorageError, WaitTimeoutError
-from flashckpt.memory.launch import LaunchFolder
+from flashckpt.memory.folder import LaunchFolder
 from flashckpt.memory.mapping import map_memory
 from flashckpt.saver.upload import lift_upload_limit
 from flashckpt.storage.backends import open_store
@@ -101,7 +101,7 @@ def test_the_upload_limit_holds_a_save_back_until_it_is_lifted(cluster, local, s
         ckpt.save(1, state_at(1))
         with pytest.raises(WaitTimeoutError):
             ckpt.wait(1)
-        lift_upload_limit(*LaunchFolder.all(cluster.root(), s3.url))
+        lift_upload_limit(*LaunchFolder.saving_to(cluster.root(), s3.url))
     assert s3.steps() == [1]
 
 

@@ -8,7 +8,7 @@ import pytest
 import flashckpt
 from flashckpt import cli
 from flashckpt.format.files import parse_step_file
-from flashckpt.memory.launch import LaunchFolder
+from flashckpt.memory.folder import LaunchFolder
 from flashckpt.memory.root import memory_root
 from flashckpt.saver.client import SaverClient
 from flashckpt.saver.contact import saver_status

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 import flashckpt
 from flashckpt.errors import CheckpointError, UsageError
 from flashckpt.format.files import step_folder
-from flashckpt.saving.schedule import Schedule
-from flashckpt.storage.keeper import Keeper
-from flashckpt.storage.retention import Retention
+from flashckpt.format.schema import Attempt
+from flashckpt.pipeline.schedule import Schedule
+from flashckpt.storage.history import History
+from flashckpt.storage.retention import Pruner, Retention
 from support.states import assert_same
 from tests.storage.places import state_at
 
@@ -78,7 +79,7 @@ def test_an_uncommitted_attempt_stays_if_its_commit_would(local, retention, left
     for step in (5, 15, 28, 30):
         local.put(_named(step, step, "manifest"), b"")
     flashckpt.pin(local.url, 15)
-    Keeper(local.store(), retention).tidy(30)
+    Pruner(local.store(), retention).prune(Attempt(1, "a" * 12, 30), 30, History())
     assert [int(path[5:14]) for path in local.files(".safetensors")] == left
 
 

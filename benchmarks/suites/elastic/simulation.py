@@ -21,11 +21,11 @@ from flashckpt.cluster.topology import Topology
 from flashckpt.format.manifest import decode_manifest, encode_manifest
 from flashckpt.format.schema import Attempt, Manifest, Snapshot, StoredPart, encode_json
 from flashckpt.format.snapshots import Census, merge
+from flashckpt.format.validation import is_whole
+from flashckpt.pipeline.agreement import Agreement, report
 from flashckpt.restore.plan import Copy, plan_transfers
 from flashckpt.restore.targets import Targets
 from flashckpt.restore.view import View
-from flashckpt.saver.shares import choose_writers
-from flashckpt.saving.agreement import Agreement, report
 from flashckpt.state.kinds import Declared, Leaf, branches_of
 from flashckpt.state.shards import Region
 from flashckpt.state.walk import Flat
@@ -42,7 +42,7 @@ class _Crowd(Channel):
         super().__init__()
         self.world, self.arriving = world, b""
 
-    def gather(self, purpose: str, *payloads: bytes, **options: Any) -> dict[bytes, list[int]]:
+    def all_gather_bytes(self, purpose: str, *payloads: bytes, **options: Any) -> dict[bytes, list[int]]:
         if purpose.startswith("save(step"):
             return msgspec.msgpack.decode(self.arriving, type=dict[bytes, list[int]])
         return {payload: list(range(self.world)) for payload in payloads}
@@ -97,7 +97,7 @@ class Job:
             layout, slot = self._layouts[0] if step else self._lay_out(0)
             whole = agreement.reach(step, self._own_snapshot(0, step), layout, slot)
             published = encode_json(whole)
-            writers = choose_writers(census := Census(msgspec.json.decode(published, type=Snapshot)))
+            writers = (census := Census(msgspec.json.decode(published, type=Snapshot))).writers()
             figures[name], known = time.process_time() - started, whole.blobs
         files = [
             StoredPart(part, "0" * 8, bytes(8 * -(-part.size // part.block)))
@@ -116,8 +116,8 @@ class Job:
 
     def _plan_restore(self, snapshot: Snapshot) -> None:
         """The job has doubled, so its first half sends all to the second. This is a new rank's work."""
-        census = Census(snapshot := merge([snapshot]))
-        assert census.is_covered_by(census.parts)
+        snapshot = merge([snapshot])
+        assert is_whole(snapshot, trust_outlines=True)
         view = View(snapshot, self.world, 2 * self.world, Declared())
         targets = Targets()
         for name, tensor in self._state.items():

@@ -5,7 +5,7 @@ import os
 from flashckpt.cli._doctor.report import NodeReport
 from flashckpt.memory.root import memory_root
 from flashckpt.saver.contact import saver_status
-from flashckpt.saver.notices import NoticeWatcher
+from flashckpt.saver.eviction import NoticeWatcher
 from flashckpt.saver.options import Options
 from flashckpt.saver.protocol import RUN_VARIABLE
 

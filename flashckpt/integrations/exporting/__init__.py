@@ -9,14 +9,13 @@ import torch
 
 from flashckpt.arguments import checked_count
 from flashckpt.collector import collector_paused
-from flashckpt.errors import UsageError
+from flashckpt.errors import UsageError, explained
 from flashckpt.format.keys import Patterns
 from flashckpt.integrations.exporting.formats import SUFFIX, Advance, Safetensors, TorchFile
 from flashckpt.integrations.exporting.reading import StoredStep
 from flashckpt.integrations.trees import subtree
-from flashckpt.saver.outputs import Options, explained
-from flashckpt.storage.backends import open_store
-from flashckpt.storage.store import Directory, canonical_url, is_local
+from flashckpt.storage.backends import open_folder_of, open_store
+from flashckpt.storage.store import Directory, StorageOptions, canonical_url, is_local
 
 _FLOATS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
@@ -30,7 +29,7 @@ def export(
     key: str | None = None,
     dtype: torch.dtype | str | None = None,
     max_file_size: int = 5_000_000_000,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     progress: Callable[[int], AbstractContextManager[Advance]] | None = None,
 ) -> list[str]:
     """Write the newest stored step, or `step`, with whole tensors. Returns the files.
@@ -54,14 +53,13 @@ def export(
     store = open_store(directory, storage_options)
     stored = StoredStep(store, step, Patterns(key) if key else None, cast)
     state = subtree(stored.state, key or "", f"step {stored.step}")
+    folder, name = open_folder_of(location, storage_options)
     plan: Any = (
-        Safetensors(stored, state, location, max_file_size)
-        if is_safetensors
-        else TorchFile(stored, state, location)
+        Safetensors(stored, state, name, max_file_size) if is_safetensors else TorchFile(stored, state, name)
     )
     if is_local(location):
         with explained("create the folder of", location):
             os.makedirs(os.path.dirname(location), exist_ok=True)
     total = sum(tensor.size for tensor in plan.tensors)
     with progress(total) if progress else nullcontext(lambda size: None) as advance:
-        return list(plan.write(storage_options, advance))
+        return [folder.locate(file) for file in plan.write(folder, advance)]

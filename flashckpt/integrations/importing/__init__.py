@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flashckpt.capture.fence import fence
-from flashckpt.errors import StateError, UsageError
+from flashckpt.errors import StateError, UsageError, explained
 from flashckpt.integrations.importing.foreign import ForeignMatch
 from flashckpt.integrations.importing.pretrained import Conversions
 from flashckpt.integrations.importing.sources import DCP_METADATA, open_source
 from flashckpt.integrations.trees import subtree
-from flashckpt.saver.outputs import explained
 from flashckpt.state.values import holds_live
 from flashckpt.storage.store import Directory, canonical_url, is_local
 

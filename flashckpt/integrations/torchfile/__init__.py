@@ -1,41 +1,44 @@
 """`async_save`, `load` and `wait`, for scripts that call torch.save and torch.load."""
 
+import copy
 import errno
-import logging
-import multiprocessing.util
 import os
 import pickle
 import threading
-import time
 from collections.abc import Iterable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import IO, Any
 
 import torch
 
 from flashckpt.capture.fence import fence, install_fence
 from flashckpt.collector import collector_paused
-from flashckpt.errors import CheckpointError, UsageError, WaitTimeoutError
-from flashckpt.integrations.torchfile import audit, others, pickling
-from flashckpt.integrations.torchfile.engine import Engine, Pending
-from flashckpt.saver import outputs
-from flashckpt.saver.outputs import Options
-from flashckpt.storage.store import Directory, canonical_url, is_local
+from flashckpt.errors import UsageError
+from flashckpt.integrations.torchfile import audit, pickling
+from flashckpt.pipeline.engine import Save
+from flashckpt.pipeline.exiting import at_exit
+from flashckpt.pipeline.files import FileRemoval, FileRun
+from flashckpt.pipeline.handle import HelpedFuture
+from flashckpt.pipeline.pending_files import finish_for_dead, wait_for_living
+from flashckpt.saver.environment import checked_options
+from flashckpt.storage.store import (
+    Directory,
+    StorageOptions,
+    canonical_url,
+    checked_for_saver,
+    is_local,
+    split_location,
+)
 
-log = logging.getLogger("flashckpt")
-
-_engines: dict[str | None, Engine] = {}
-"""One for local paths, and one for each set of options for URLs."""
+_run: FileRun | None = None
 _lock = threading.RLock()
 
 install_fence()  # so that optimizers are known by the first save
 
 
 def _forget_parent() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _engines.clear()
+    global _lock, _run
+    _lock, _run = threading.RLock(), None
 
 
 os.register_at_fork(after_in_child=_forget_parent)
@@ -49,7 +52,7 @@ def async_save(
     pickle_protocol: int = 2,
     *,
     also: Directory | Iterable[Directory] = (),
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     **torch_options: Any,
 ) -> Future[None]:
     """As torch.save, but the saver writes the file, even if this process is killed.
@@ -69,50 +72,48 @@ def async_save(
             done.set_result(None)
             return done
         locations = list(dict.fromkeys(map(_writable, [f, *copies])))
+        options = None if all(map(is_local, locations)) else copy.deepcopy(checked_options(storage_options))
         fence()
-        engine = _engine_for(locations, storage_options)
-        return engine.save(pickling.dump(obj, None, pickle_module, pickle_protocol), locations)
+        run = _started()
+        save = run.save(*pickling.dump(obj, None, pickle_module, pickle_protocol), locations, options)
+        return _without_result(save)
 
 
 def load(
     f: Directory | IO[bytes],
     map_location: Any = None,
     *,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     **torch_options: Any,
 ) -> Any:
     """As torch.load, of a path or a URL. It first waits for any save of it that this node has under way."""
     if not isinstance(f, str | os.PathLike):
         return torch.load(f, map_location, **torch_options)
     location = canonical_url(f)
-    for engine in _all_engines():
-        for pending in engine.unsettled():
-            if location in pending.ticket.locations:
-                pending.finish()
-    others.wait_for_living(location)
-    others.settle_dead([location], storage_options)
+    for change in _run.unsettled() if _run else ():
+        if location in change.locations:
+            change.handle.persisted.result()
+    wait_for_living(location)
+    finish_for_dead([location], storage_options)
     if is_local(location):
         return torch.load(location, map_location, **torch_options)
-    system, path = outputs.remote(location, storage_options)
+    import fsspec  # slow to import
+
+    system, path = fsspec.url_to_fs(location, **(storage_options or {}) | {"use_listings_cache": False})
     with system.open(path, "rb") as file:
         return torch.load(file, map_location, **torch_options)
 
 
 def wait(timeout: float | None = None) -> None:
     """Return when every `async_save` so far is durable, and any that dead trainers left on this node."""
-    started = time.monotonic()
-    for pending in _pending():
-        try:
-            with suppress(CheckpointError):
-                pending.finish(timeout and max(0, timeout - (time.monotonic() - started)))
-        except TimeoutError:
-            raise WaitTimeoutError(f"{pending.ticket.locations[0]} is not written yet") from None
+    if run := _run:
+        run.engine.wait_stored(timeout)
     fence()
     _raise_failure()
-    others.settle_dead(None, None)
+    finish_for_dead(None, None)
 
 
-def remove(path: Directory, storage_options: Options = None) -> None:
+def remove(path: Directory, storage_options: StorageOptions = None) -> None:
     """Delete a file once the last save is durable, and not if that fails."""
     location = canonical_url(path)
     if is_local(location):  # a link is deleted, not its target
@@ -120,62 +121,51 @@ def remove(path: Directory, storage_options: Options = None) -> None:
         location = os.path.join(canonical_url(folder or "."), name)
     with _lock:
         _raise_failure()
-        _engine_for([location], storage_options).remove(location)
+        _started().remove(checked_for_saver(location), storage_options)
 
 
 def will_exist(path: Directory) -> bool | None:
     """Whether the file exists once what is under way is done. None if nothing under way concerns it."""
     location = canonical_url(path)
-    tickets = [pending.ticket for pending in _pending() if location in pending.ticket.locations]
-    return tickets[-1].remove_after is None if tickets else None
+    changes = [change for change in _run.pending if location in change.locations] if _run else []
+    return not isinstance(changes[-1], FileRemoval) if changes else None
 
 
 def close() -> None:
     """Wait, then free the shared memory. A later save reserves it again."""
+    global _run
     with _lock:
-        for engine in _engines.values():
-            engine.close()
         try:
-            _raise_failure()
+            if _run:
+                _run.close()
         finally:
-            _engines.clear()
-
-
-def _close_at_exit() -> None:
-    with suppress(CheckpointError):  # it was logged when it happened
-        close()
-
-
-def _all_engines() -> list[Engine]:
-    return list(_engines.values())
-
-
-def _pending() -> list[Pending]:
-    return [pending for engine in _all_engines() for pending in list(engine.pending)]
+            _run = None
 
 
 def _raise_failure() -> None:
-    for engine in _all_engines():
-        if engine.failed and (first := engine.failed.popleft().done.exception()):
-            while engine.failed:
-                first.add_note(f"Also: {engine.failed.popleft().done.exception()}")
-            raise first
+    if run := _run:
+        run.engine.raise_failure()
 
 
-def _engine_for(locations: list[str], options: Options) -> Engine:
-    is_remote = not all(map(is_local, locations))
-    key = repr(options or {}) if is_remote else None
-    if key not in _engines:
-        if not _engines:
-            # Unlike atexit, this also runs in multiprocessing's workers.
-            multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
-        _engines[key] = Engine(options, needs_access=is_remote)
-        audit.install(_all_engines)
-    for engine in _all_engines():  # only one engine's saves are ordered among themselves
-        for pending in list(engine.pending) if engine is not _engines[key] else ():
-            if not set(locations).isdisjoint(pending.ticket.locations):
-                pending.finish()
-    return _engines[key]
+def _current() -> FileRun | None:
+    return _run
+
+
+def _started() -> FileRun:
+    global _run
+    if not _run:
+        _run = FileRun()
+        at_exit(close)
+        audit.install(_current)
+    return _run
+
+
+def _without_result(save: Save) -> Future[None]:
+    done: Future[None] = HelpedFuture(copying.capture if (copying := save.copying) else None)
+    save.handle.persisted.add_done_callback(
+        lambda stored: done.set_exception(error) if (error := stored.exception()) else done.set_result(None)
+    )
+    return done
 
 
 def _is_stream(target: Any) -> bool:
@@ -187,8 +177,8 @@ def _is_stream(target: Any) -> bool:
 def _writable(target: Any) -> str:
     if not isinstance(target, str | os.PathLike) or not os.fspath(target):
         raise UsageError(f"async_save needs a path, a URL or an open file, not {target!r}")
-    if is_local(location := canonical_url(target)):
-        folder = os.path.dirname(location)
+    folder, _ = split_location(location := checked_for_saver(canonical_url(target)))
+    if is_local(location):
         for is_wrong, code in (
             (not os.path.isdir(folder), errno.ENOENT),
             (os.path.isdir(location), errno.EISDIR),

@@ -1,13 +1,14 @@
 """Making this process wait when it touches a file that is still being written. Python reports each touch."""
 
 import os
+import re
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from flashckpt.integrations.torchfile.engine import Engine, Pending
+from flashckpt.pipeline.files import FileChange, FileRun
 
 # For each event, how many of its first arguments are paths.
 _TOUCHES = {
@@ -44,38 +45,52 @@ def _concerns(event: str, args: tuple[Any, ...]) -> Callable[[str], bool]:
     return lambda location: location in paths or location.startswith(folders)
 
 
-def _blockers(engine: Engine, event: str, args: tuple[Any, ...]) -> list[Pending]:
-    pending, concerns = engine.unsettled(), _concerns(event, args)
-    if event in ("os.remove", "shutil.rmtree") and _may_be_only_copy(engine, pending, args[0], concerns):
+def _blockers(run: FileRun, event: str, args: tuple[Any, ...]) -> list[FileChange]:
+    pending, concerns = run.unsettled(), _concerns(event, args)
+    coming = [location for change in pending for location in change.locations]
+    if _may_destroy_last_copy(event, args, concerns, list(run.written), coming):
         return pending
-    return [one for one in pending if any(map(concerns, one.ticket.locations))]
+    return [change for change in pending if any(map(concerns, change.locations))]
 
 
-def _may_be_only_copy(
-    engine: Engine, pending: list[Pending], doomed: Any, concerns: Callable[[str], bool]
+def _series(location: str) -> str:
+    return re.sub(r"\d+", "0", location)
+
+
+def _may_destroy_last_copy(
+    event: str, args: tuple[Any, ...], concerns: Callable[[str], bool], written: list[str], coming: list[str]
 ) -> bool:
     """Scripts delete the last checkpoint on the line after they save the next."""
-    written = engine.newest_written
-    if any(map(concerns, [*written, *(location for one in pending for location in one.ticket.locations)])):
+    if event in _COMMANDS and not re.search(r"\b(rm|unlink|delete)\b", repr(args[:2])):
+        return False
+    if event not in _COMMANDS and event not in ("os.remove", "shutil.rmtree"):
+        return False
+    if any(map(concerns, coming)):
         return True
-    path = _resolved(doomed)
-    # Before this process has written any, the last checkpoint is one that it did not make.
-    return not written and any(
-        path and os.path.splitext(location)[1] == os.path.splitext(path)[1]
-        for one in pending
-        for location in one.ticket.locations
-    )
+    if doomed := list(filter(concerns, written)):
+        # Keeping the last few need not wait: a later file of the same series is there already.
+        later = [one for one in written[written.index(doomed[0]) :] if one not in doomed]
+        return not all(
+            any(_series(one) == _series(old) and os.path.exists(one) for one in later) for old in doomed
+        )
+    # It may be an earlier run's checkpoint, if it looks like these or lies beside them.
+    if event in _COMMANDS:
+        return True
+    path = _resolved(args[0]) or ""
+    folder, extension = os.path.dirname(path), os.path.splitext(path)[1]
+    if event == "shutil.rmtree":
+        return any(location.startswith(f"{folder}/") for location in coming)
+    return any(os.path.dirname(one) == folder or (extension and one.endswith(extension)) for one in coming)
 
 
 @cache
-def install(engines: Callable[[], Collection[Engine]]) -> None:
+def install(current_run: Callable[[], FileRun | None]) -> None:
     def hook(event: str, args: tuple[Any, ...]) -> None:
-        if event in _EVENTS and (busy := [engine for engine in engines() if engine.pending or engine.failed]):
+        if event in _EVENTS and (run := current_run()) and (run.engine.unfinished or run.engine.failures):
             caller = sys._getframe().f_back
             is_import = caller and caller.f_code.co_filename.startswith("<frozen importlib")
             if not is_import and not threading.current_thread().name.startswith("flashckpt-"):
-                for engine in busy:
-                    for pending in _blockers(engine, event, args):
-                        pending.finish()
+                for change in _blockers(run, event, args):
+                    change.handle.persisted.result()
 
     sys.addaudithook(hook)

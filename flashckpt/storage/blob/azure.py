@@ -101,12 +101,13 @@ class AzureClient(ChunkedClient):
         sync(self.fs.loop, self._blob(path).upload_blob, bytes(data), overwrite=True, **_ONCE)
 
     def put_chunk(self, path: str, upload: str, number: int, data: memoryview) -> Any:
-        block, blob = f"{number:05d}", self._blob(path)
+        # With the upload's id, two writers of one name cannot mix their blocks.
+        block, blob = f"{upload}{number:05d}", self._blob(path)
         sync(self.fs.loop, send, data, lambda body: blob.stage_block(block, body, len(data), **_ONCE))
         return block
 
-    def finish(self, path: str, upload: str, receipts: list[Any]) -> None:
-        self._call(self._blob(path).commit_block_list, receipts)
+    def finish(self, path: str, upload: str, tags: list[Any]) -> None:
+        self._call(self._blob(path).commit_block_list, tags)
 
     def delete(self, paths: list[str]) -> None:
         self._call(self._blob(*paths).delete_blob)

@@ -1,6 +1,7 @@
 """Single requests to any fsspec file system. S3 and Azure refine them."""
 
 import enum
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,10 +9,7 @@ from typing import Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 
-from flashckpt.format.parts import chunks
-from flashckpt.storage.store import Stat
-
-_WRITE_SIZE = 8 << 20
+from flashckpt.storage.store import Sink, Stat
 
 
 class Fault(enum.Enum):
@@ -93,11 +91,17 @@ class Client:
     def put(self, path: str, data: memoryview) -> None:
         self._in_folder(path, lambda: self.fs.pipe_file(self._path(path), bytes(data)))
 
-    def stream(self, path: str, data: memoryview, pace: Callable[[int], None]) -> None:
-        with self._in_folder(path, lambda: self.fs.open(self._path(path), "wb")) as file:
-            for chunk in chunks(data, _WRITE_SIZE):
-                pace(len(chunk))
-                file.write(bytes(chunk))
+    def stream(self, path: str, write_to: Callable[[Sink], object]) -> None:
+        file = self._in_folder(path, lambda: self.fs.open(self._path(path), "wb"))
+        try:
+            write_to(file)
+            file.close()
+        except BaseException:
+            with suppress(Exception):
+                file.discard()
+            with suppress(AttributeError):
+                file.closed = True  # or collecting it would publish the fragment
+            raise
 
     def _in_folder(self, path: str, create: Callable[[], Any]) -> Any:
         """Only file systems with real folders need one made; on others that could create a bucket."""
@@ -134,13 +138,13 @@ class ChunkedClient(Client):
 
     def begin(self, path: str) -> str:
         """Returns the upload's id."""
-        return ""
+        return secrets.token_hex(8)
 
     def put_chunk(self, path: str, upload: str, number: int, data: memoryview) -> Any:
-        """Returns a receipt for `finish`. Numbers start at 1."""
+        """Returns a tag for `finish`. Numbers start at 1."""
         raise NotImplementedError
 
-    def finish(self, path: str, upload: str, receipts: list[Any]) -> None:
+    def finish(self, path: str, upload: str, tags: list[Any]) -> None:
         raise NotImplementedError
 
     def remove_if_empty(self, folder: str) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from flashckpt.errors import StorageError
+from flashckpt.errors import CheckpointError, StorageError
 from flashckpt.storage.blob.client import Client, Fault
 from flashckpt.storage.limits import pauses
 from flashckpt.storage.redaction import redacted
@@ -49,6 +49,8 @@ class Requests:
             client = None
             try:
                 result = request(client := self._connected())
+            except CheckpointError:  # from making the content, and not from the store
+                raise
             except Exception as error:
                 # Only text leaves this block: a chained error would print its secrets.
                 fault, cause = self._kind.fault(error), self._describe(error)

@@ -150,9 +150,9 @@ class S3Client(ChunkedClient):
         asked_for = f"Checksum{self._extras.get('ChecksumAlgorithm')}"
         return {"PartNumber": number} | {name: reply[name] for name in ("ETag", asked_for) if name in reply}
 
-    def finish(self, path: str, upload: str, receipts: list[Any]) -> None:
+    def finish(self, path: str, upload: str, tags: list[Any]) -> None:
         key = self.prefix + path
-        self._call("complete_multipart_upload", Key=key, UploadId=upload, MultipartUpload={"Parts": receipts})
+        self._call("complete_multipart_upload", Key=key, UploadId=upload, MultipartUpload={"Parts": tags})
 
     def abort(self, path: str, upload: str) -> None:
         self._call("abort_multipart_upload", Key=self.prefix + path, UploadId=upload)

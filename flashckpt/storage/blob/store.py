@@ -1,9 +1,12 @@
 """A checkpoint directory behind a URL."""
 
+import io
+import itertools
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -15,15 +18,20 @@ from flashckpt.storage.blob.client import ChunkedClient, Client, Upload
 from flashckpt.storage.blob.connect import client_for
 from flashckpt.storage.blob.requests import Requests
 from flashckpt.storage.limits import Limits
-from flashckpt.storage.store import Stat, Store, too_large
-from flashckpt.threads import each
+from flashckpt.storage.store import Content, Sink, Stat, Store, too_large
+from flashckpt.threads import each, in_background
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 CHUNK_SIZE = 16 << 20
 _REQUESTS_AT_ONCE = 16
+_COPIED_CHUNKS_AT_ONCE = 4
+_STREAMED_SIZE = 8 << 20
 _CLEANUP_SECONDS = 5.0
+
+PutChunk = Callable[[int, memoryview], Any]
+"""Sends the chunk of this number, and returns the service's tag for it."""
 
 
 def chunk_size(size: int, most_chunks: int) -> int:
@@ -33,6 +41,40 @@ def chunk_size(size: int, most_chunks: int) -> int:
 
 def _each(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return each(work, items, _REQUESTS_AT_ONCE)
+
+
+class _ChunkSink:
+    """Cuts what is written to it into equal chunks, and sends a few at a time."""
+
+    def __init__(self, size: int, put: PutChunk) -> None:
+        self._size = size
+        self._put = put
+        self._chunk = bytearray()
+        self._sent: list[Future[Any]] = []
+
+    def send(self, content: Content) -> list[Any]:
+        try:
+            content.write_to(self)
+            if self._chunk:
+                self._send_chunk()
+        finally:
+            wait(self._sent)
+        return [sent.result() for sent in self._sent]
+
+    def write(self, data: Any) -> None:
+        rest = memoryview(data).cast("B")
+        while rest:
+            room = self._size - len(self._chunk)
+            self._chunk += rest[:room]
+            rest = rest[room:]
+            if len(self._chunk) == self._size:
+                self._send_chunk()
+
+    def _send_chunk(self) -> None:
+        if len(self._sent) >= _COPIED_CHUNKS_AT_ONCE:
+            self._sent[-_COPIED_CHUNKS_AT_ONCE].result()
+        chunk, self._chunk = memoryview(self._chunk), bytearray()
+        self._sent.append(in_background("upload", partial(self._put, len(self._sent) + 1, chunk)))
 
 
 class BlobStore(Store):
@@ -47,6 +89,10 @@ class BlobStore(Store):
         self._lanes = threading.Semaphore(_REQUESTS_AT_ONCE)
         if not issubclass(self._kind, ChunkedClient):
             self.writers = 2  # each holds its file system's buffer
+
+    @property
+    def has_answered(self) -> bool:
+        return self._requests.has_answered
 
     def _request(self, verb: str, path: str, request: Callable[[Any], T], **how: Any) -> T:
         return self._requests.make(f"{verb} {self.locate(path)}", request, **how)
@@ -65,7 +111,7 @@ class BlobStore(Store):
         finally:
             self._requests.timeout = usual
 
-    def create(self) -> None:
+    def create(self, folder: str = "") -> None:
         """There is nothing to make, but the bucket must exist."""
         self.names(LAUNCH_FOLDER)
 
@@ -99,12 +145,30 @@ class BlobStore(Store):
         )
 
     def write(self, path: str, data: memoryview) -> None:
+        pace = self.throttle.wait_to_send
         if len(data) <= CHUNK_SIZE:
             self._send(path, data, lambda client: client.put(path, data))
         elif issubclass(self._kind, ChunkedClient):
-            self._write_in_chunks(path, data, chunk_size(len(data), self._kind.most_chunks))
+            pieces = chunks(data, chunk_size(len(data), self._kind.most_chunks))
+            self._write_in_chunks(path, lambda put: _each(lambda one: put(*one), enumerate(pieces, 1)))
         else:
-            self._request("write", path, lambda client: client.stream(path, data, self.throttle.wait_to_send))
+
+            def write_to(sink: Sink) -> None:
+                for piece in chunks(data, _STREAMED_SIZE):
+                    pace(len(piece))
+                    sink.write(bytes(piece))
+
+            self._request("write", path, lambda client: client.stream(path, write_to))
+
+    def replace(self, path: str, content: Content) -> None:
+        if content.size <= CHUNK_SIZE:
+            content.write_to(buffer := io.BytesIO())
+            self._request("write", path, lambda client: client.put(path, buffer.getbuffer()))
+        elif issubclass(self._kind, ChunkedClient):
+            size = chunk_size(content.size, self._kind.most_chunks // 2)  # the size is only an estimate
+            self._write_in_chunks(path, lambda put: _ChunkSink(size, put).send(content))
+        else:
+            self._request("write", path, lambda client: client.stream(path, content.write_to))
 
     def _send(self, path: str, data: memoryview, request: Callable[[Any], T]) -> T:
         def paced(client: Client) -> T:
@@ -114,39 +178,35 @@ class BlobStore(Store):
         with self._lanes:
             return self._request("write", path, paced)
 
-    def _write_in_chunks(self, path: str, data: memoryview, size: int) -> None:
-        tries: list[None] = []
+    def _write_in_chunks(self, path: str, put_all: Callable[[PutChunk], list[Any]]) -> None:
+        begins, finishes = itertools.count(), itertools.count()
 
         def begin(client: ChunkedClient) -> str:
-            tries.append(None)
+            next(begins)
             return client.begin(path)
 
-        def put(numbered: tuple[int, memoryview]) -> Any:
-            return self._send(path, numbered[1], lambda client: client.put_chunk(path, upload, *numbered))
+        def put(number: int, data: memoryview) -> Any:
+            return self._send(path, data, lambda client: client.put_chunk(path, upload, number, data))
+
+        def finish(client: ChunkedClient) -> None:
+            next(finishes)
+            client.finish(path, upload, tags)
 
         upload = self._request("write", path, begin)
         try:
-            self._finish(path, upload, _each(put, enumerate(chunks(data, size), 1)))
-        except StorageError:
+            tags = put_all(put)
+            self._request("write", path, finish, may_be_missing=True)
+        except FileNotFoundError:
+            # Unless an earlier try, whose answer was lost, has ended the upload.
+            if next(finishes) < 2 or not self.exists(path):
+                raise StorageError(f"cannot write {self.locate(path)}: its upload was aborted") from None
+        except BaseException:
             with suppress(StorageError):
                 self._abort((path, upload), _CLEANUP_SECONDS)
             raise
-        if len(tries) > 1:  # a try whose answer was lost began an upload too
+        if next(begins) > 1:  # a try whose answer was lost began an upload too
             with suppress(StorageError):
                 self.abort_uploads([path])
-
-    def _finish(self, path: str, upload: str, receipts: list[Any]) -> None:
-        try:
-            self._request(
-                "write", path, lambda client: client.finish(path, upload, receipts), may_be_missing=True
-            )
-        except FileNotFoundError:
-            # A try whose answer was lost has ended the upload. No name is written twice, so the file is ours.
-            if not self.exists(path):
-                raise StorageError(f"cannot write {self.locate(path)}: its upload was aborted") from None
-
-    def publish(self, path: str, data: bytes) -> None:
-        self._request("write", path, lambda client: client.put(path, memoryview(data)))
 
     def delete(self, paths: Iterable[str]) -> None:
         def delete(batch: list[str]) -> None:

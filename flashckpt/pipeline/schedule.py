@@ -7,8 +7,7 @@ from typing import Any
 
 from flashckpt.arguments import optional_amount, optional_count
 from flashckpt.errors import UsageError, listed
-from flashckpt.storage.retention import Retention
-from flashckpt.storage.scores import Scores, score_of
+from flashckpt.storage.retention import Retention, Scores, score_of
 
 log = logging.getLogger("flashckpt")
 

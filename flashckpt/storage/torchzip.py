@@ -4,9 +4,10 @@ import struct
 import sys
 import zipfile
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from flashckpt.format.parts import chunks
+from flashckpt.storage.store import Sink
 
 PICKLE = "data.pkl"
 SIGNATURE = b"flashckpt"
@@ -15,11 +16,7 @@ SIGNATURE = b"flashckpt"
 _ALIGNMENT = 64  # so that torch.load(mmap=True) gives aligned tensors
 _HEADER_SIZE, _ZIP64_SIZE = 30, 20
 _PADDING = struct.Struct("<2sH")
-_WRITE_SIZE = 4 << 20  # summed and written while it is still in the processor's cache
-
-
-class Sink(Protocol):
-    def write(self, data: Any, /) -> Any: ...
+_WRITE_SIZE = 4 << 20  # checksummed and written while it is still in the processor's cache
 
 
 class Member(NamedTuple):

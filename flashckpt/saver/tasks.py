@@ -1,6 +1,6 @@
 """The order of one launch's tasks. Trainers' tasks go first come, first served; a flush goes first.
 
-When time is short, the newest state matters most, so a task gives way to one for a newer attempt.
+When time is short, the newest state matters most, so a task is interrupted by one for a newer attempt.
 """
 
 import threading
@@ -23,7 +23,7 @@ class _Entry:
     answer: Future[Reply] = field(default_factory=Future)
 
 
-class Scheduler:
+class TaskQueue:
     def __init__(self, run: Callable[[Task], Reply], interrupt: Callable[[bool], None]) -> None:
         self._run = run
         self._interrupt = interrupt
@@ -42,7 +42,7 @@ class Scheduler:
             return self._enqueue(_Entry(task, attempt), len(self._queue))
 
     def flush(self, newest: Attempt | None) -> Future[Reply]:
-        """Done when a flush that began after this call has ended. It may have given way."""
+        """Done when a flush that began after this call has ended. It may have been interrupted."""
         with self._lock:
             if newest and self._running and self._running.attempt and newest > self._running.attempt:
                 self._interrupt(True)
@@ -78,7 +78,7 @@ class Scheduler:
             reply = self._run(entry.task)
             with self._lock:
                 self._running = None
-                if reply.gave_way and not isinstance(entry.task, Flush):
+                if reply.interrupted and not isinstance(entry.task, Flush):
                     self._queue.append(entry)
                     continue
             entry.answer.set_result(reply)

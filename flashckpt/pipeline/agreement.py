@@ -1,5 +1,6 @@
 """The ranks' exchange after each save, and the checks that only all records together allow."""
 
+import logging
 from collections import defaultdict
 
 import msgspec
@@ -9,11 +10,15 @@ from msgspec.structs import replace
 from flashckpt.capture.layout import Layout
 from flashckpt.cluster.channel import Channel
 from flashckpt.cluster.topology import Topology
-from flashckpt.errors import Failure, StateError, UsageError, listed, ranks_named
+from flashckpt.errors import Failure, StateError, UsageError, listed, ranks_named, sized
 from flashckpt.format.checksums import content_id
-from flashckpt.format.schema import Outline, Snapshot, encode_json
-from flashckpt.format.snapshots import Census, blob_ids, merge, read_blob
-from flashckpt.saving.tiling import check_tiling
+from flashckpt.format.schema import Snapshot, encode_json
+from flashckpt.format.snapshots import Census, blob_ids, merge
+from flashckpt.format.validation import DriftError, is_whole
+from flashckpt.restore.view import View
+from flashckpt.state.kinds import Declared
+
+log = logging.getLogger("flashckpt")
 
 _REPORT, _BLOB = b"r", b"b"
 _NamedBox = tuple[str, tuple[int, ...]]
@@ -54,7 +59,7 @@ class Agreement:
         self._topology = topology
         self._known: dict[str, Raw] = {}
         self._outlines: list[str] = []
-        self._contested: set[str] = set()
+        self._ungrouped: set[str] = set()
 
     def reach(self, step: int, own: Snapshot | Exception, layout: Layout, slot: memoryview) -> Snapshot:
         """The snapshot of all ranks. If any rank has failed, or they do not fit together, all raise."""
@@ -64,37 +69,39 @@ class Agreement:
             whole = own
         else:
             whole = pool_reports(
-                self._channel.gather(f"save(step={step})", *report(own, self._known)), self._known
+                self._channel.all_gather_bytes(f"save(step={step})", *report(own, self._known)), self._known
             )
             self._known = whole.blobs
-            self._check_parts(whole, layout, slot)
-        if (outlines := [record.outline for record in whole.records]) != self._outlines:
-            if len(distinct := set(outlines)) > 1 or layout.bytes_by_kind["sharded"]:
-                check_tiling([read_blob(whole, blob_id, Outline) for blob_id in sorted(distinct)])
-            self._contested = self._find_contested(layout) if len(distinct) > 1 else set()
+        outlines = [record.outline for record in whole.records]
+        self._validate(whole, layout, slot, trust_outlines=outlines == self._outlines)
+        if outlines != self._outlines:
+            self._ungrouped = self._find_ungrouped(layout) if len(set(outlines)) > 1 else set()
             self._outlines = outlines
-        if self._contested and (names := self._drifted_names(layout, slot, self._contested)):
+        if self._ungrouped and (names := self._drifted_names(layout, slot, self._ungrouped)):
             raise _drift(names)
         return whole
 
-    def _check_parts(self, whole: Snapshot, layout: Layout, slot: memoryview) -> None:
-        census = Census(whole)
-        if census.drifted:
-            suspects = {name for share in census.drifted for name, _, _ in layout.samples.get(share, ())}
-            raise _drift(self._drifted_names(layout, slot, suspects))
-        if not census.is_covered_by(census.nodes):
+    def _validate(self, whole: Snapshot, layout: Layout, slot: memoryview, *, trust_outlines: bool) -> None:
+        try:
+            has_all_parts = is_whole(whole, trust_outlines=trust_outlines)
+        except DriftError as drift:
+            suspects = {name for group in drift.groups for name, _, _ in layout.samples.get(group, ())}
+            raise _drift(self._drifted_names(layout, slot, suspects)) from None
+        if not has_all_parts:
             raise StateError(
                 "the ranks of a node hold different replicated keys, so nobody copied some of them. "
                 "Call restore(state) before the first save, which finds that out, or name them in per_rank=."
             )
-        if not self._topology.shared and any(len(nodes) < whole.nodes for nodes in census.nodes.values()):
+        if not self._topology.shared and any(
+            len(nodes) < whole.nodes for nodes in Census(whole).nodes.values()
+        ):
             raise UsageError(
                 "the nodes do not share the directory, so each must store a whole copy; but the state has "
                 "sharded or large per-rank tensors that only some nodes hold. Use shared storage."
             )
 
-    def _find_contested(self, layout: Layout) -> set[str]:
-        """Boxes that ranks hold in different company, so that their shares' digests are never compared."""
+    def _find_ungrouped(self, layout: Layout) -> set[str]:
+        """Shards whose replicas sit in different rank groups. The per-group digests cannot compare them."""
         return self._disputed(
             [(_box(layout, name), share) for share, taken in layout.samples.items() for name, _, _ in taken]
         )
@@ -112,7 +119,7 @@ class Agreement:
     def _disputed(self, own: list[tuple[_NamedBox, str]]) -> set[str]:
         """The tensors that have a box of which two ranks say different things."""
         versions = defaultdict(set)
-        for claims, _ in self._channel.exchange("save", own, list[tuple[_NamedBox, str]]):
+        for claims, _ in self._channel.all_gather("save", own, list[tuple[_NamedBox, str]]):
             for box, version in claims:
                 versions[box].add(version)
         return {name for (name, _), found in versions.items() if len(found) > 1}
@@ -126,4 +133,29 @@ def _drift(names: set[str]) -> StateError:
     return StateError(
         f"{listed(map(repr, sorted(names)))} should be equal on several ranks, but the copies have drifted "
         "apart. If that is intended, name the keys in per_rank=; sharded tensors need keys of their own."
+    )
+
+
+def log_first_save(declared: Declared, snapshot: Snapshot, layout: Layout) -> None:
+    if not log.isEnabledFor(logging.INFO):
+        return
+    sizes = layout.bytes_by_kind
+    writing_nodes = set(Census(snapshot).writers().values()) or {0}
+    leaders = {
+        record.node: record.rank for record in reversed(snapshot.records) if record.node in writing_nodes
+    }
+    blockers = (
+        View(snapshot, snapshot.world, snapshot.world + 1, declared).differing_names()
+        if snapshot.world > 1
+        else []
+    )
+    log.info(
+        "first save, step %d: %s replicated, %s sharded and %s per rank; written by the savers of ranks %s; "
+        "this rank needs %s of shared memory, %s at most; keys that would stop a resize: %s",
+        snapshot.step,
+        *map(sized, (sizes["replicated"], sizes["sharded"], sizes["rank"] + sizes["buffer"])),
+        listed(sorted(leaders.values()), 8),
+        sized(2 * layout.size),
+        sized(3 * layout.size),
+        listed(blockers, 8) or "none",
     )

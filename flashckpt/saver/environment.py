@@ -1,13 +1,16 @@
-"""What a trainer gives the saver so that it reaches storage as the trainer would."""
+"""What a trainer gives the saver, so that its writer runs and reaches storage as the trainer would."""
 
 import os
 import re
-from collections.abc import Callable
-from typing import Any
+import sys
+from pathlib import Path
 
 from flashckpt.errors import UsageError
-from flashckpt.saver.protocol import Access
-from flashckpt.storage.store import Directory, canonical_url, is_local
+from flashckpt.format.files import Marker
+from flashckpt.saver.protocol import RUN_VARIABLE, Access, Settings
+from flashckpt.storage.limits import Limits
+from flashckpt.storage.retention import Retention
+from flashckpt.storage.store import StorageOptions, is_local
 
 _FOR_STORAGE = re.compile(
     r"(AWS|AZURE|GOOGLE|GCS|FSSPEC|BOTO|MSI|IDENTITY)_|(HTTPS?|NO|ALL)_PROXY$|SSL_CERT_|REQUESTS_CA_BUNDLE$",
@@ -49,10 +52,30 @@ def _check_plain(name: str, value: object, depth: int = 0) -> None:
         _check_plain(f"{name}[{key!r}]", child, depth + 1)
 
 
-def access_for(directory: Directory, storage_options: dict[str, Any] | None) -> Callable[[], Access]:
-    """Each call takes the options and the environment as they then are, so renewed ones are passed on."""
-    if is_local(canonical_url(directory)):
-        return Access
-    options = {} if storage_options is None else storage_options
-    _check_plain("storage_options", options)
-    return lambda: Access(options, storage_environment())
+def checked_options(storage_options: StorageOptions) -> StorageOptions:
+    _check_plain("storage_options", storage_options)
+    return storage_options
+
+
+def access_to(options_by_url: dict[str, StorageOptions]) -> Access:
+    """With the environment as it is now, so that renewed credentials are passed on."""
+    remote = {url: options or {} for url, options in options_by_url.items() if not is_local(url)}
+    return Access(remote, storage_environment() if remote else {})
+
+
+def python_path() -> str:
+    return os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+
+
+def _current_umask() -> int:
+    """Read without being changed, since other threads may be creating files."""
+    return int(re.findall(r"Umask:\s*(\d+)", Path("/proc/self/status").read_text(errors="replace"))[0], 8)
+
+
+def launch_settings(url: str | None, marker: Marker | None, retention: Retention, limits: Limits) -> Settings:
+    variables = {name: os.environ.get(name, "") for name in ("PYTHONHOME", "LD_LIBRARY_PATH")}
+    environment = {
+        name: os.fsencode(value) for name, value in (variables | {"PYTHONPATH": python_path()}).items()
+    }
+    python, run = os.fsencode(sys.executable), os.environ.get(RUN_VARIABLE)
+    return Settings(url, marker, retention, limits, _current_umask(), python, environment, run)

@@ -1,18 +1,21 @@
-"""What `save` returns."""
+"""What `save` returns, and what `on_commit` is given."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from flashckpt.capture.capturer import Capture
 
 T = TypeVar("T")
 
 
-class _HelpedFuture(Future[T]):
+class HelpedFuture(Future[T]):
     """A thread that waits for this has a core to spare, so it helps, unless it has a timeout to keep."""
 
-    def __init__(self, hurry: Callable[[], None]) -> None:
+    def __init__(self, capture: Capture | None) -> None:
         super().__init__()
-        self._hurry: Callable[[], None] | None = hurry
+        self._hurry: Callable[[], None] | None = capture.hurry if capture else None
         self.set_running_or_notify_cancel()  # a save cannot be cancelled
         self.add_done_callback(_forget)
 
@@ -29,13 +32,26 @@ def _forget(future: Any) -> None:
 class SaveHandle:
     """The progress of one save."""
 
-    def __init__(self, step: int, deferred_bytes: int, hurry: Callable[[], None]) -> None:
+    def __init__(self, step: int, capture: Capture | None) -> None:
         self.step = step
-        self.deferred_bytes = deferred_bytes
+        self.deferred_bytes = capture.deferred_bytes if capture else 0
         """How much was left to copy in the background when `save` returned."""
         self.stall_seconds = 0.0
         """How long `save` took."""
-        self.staged: Future[None] = _HelpedFuture(hurry)
+        self.staged: Future[None] = HelpedFuture(capture)
         """Done when this rank's share is in shared memory."""
-        self.persisted: Future[bool] = _HelpedFuture(hurry)
+        self.persisted: Future[bool] = HelpedFuture(capture)
         """True once the whole step is committed, False for a memory-only save."""
+
+
+@dataclass(frozen=True)
+class Committed:
+    """What `on_commit` is given."""
+
+    step: int
+    path: str
+    """The step's folder, which `flashckpt.read` takes."""
+    metrics: dict[str, float | None]
+
+
+OnCommit = Callable[[Committed], object] | None

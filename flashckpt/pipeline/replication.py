@@ -2,7 +2,6 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, islice, zip_longest
 from typing import Any, NamedTuple
@@ -15,11 +14,10 @@ from flashckpt.cluster.topology import Topology
 from flashckpt.errors import DamagedError, UsageError, ranks_named
 from flashckpt.format.checksums import checksum
 from flashckpt.format.parts import PAGE, chunks, round_up
-from flashckpt.format.schema import Attempt, Holding, Part, Snapshot
+from flashckpt.format.schema import Holding, Part, Snapshot
 from flashckpt.format.snapshots import read_blob
-from flashckpt.memory.launch import Published
-from flashckpt.memory.slots import PooledSlot, SlotPool
-from flashckpt.saving.launch import Launch
+from flashckpt.memory.descriptions import StepDescription
+from flashckpt.pipeline.engine import Engine, Save
 
 log = logging.getLogger("flashckpt")
 
@@ -100,76 +98,62 @@ def _swap(channel: Channel, outgoing: Streams, incoming: Streams) -> list[int]:
 
 
 class Replication:
-    """Collective. An attempt's replicas are held and released along with the rank's own slot."""
+    """Collective. An attempt's replicas are released along with the rank's own slot."""
 
-    def __init__(self, launch: Launch, replicas: int) -> None:
+    def __init__(self, channel: Channel, topology: Topology, engine: Engine, replicas: int) -> None:
         checked = partial(checked_count, "replicas", replicas, may_be_zero=True)
-        if len(choices := launch.channel.everywhere("Checkpointer()", checked, int)) > 1:
+        if len(choices := channel.run_and_gather("Checkpointer()", checked, int)) > 1:
             found = "; ".join(f"{ranks_named(ranks)}: {choice}" for choice, ranks in choices)
             raise UsageError(f"all ranks must pass the same replicas= ({found})")
-        self._launch = launch
-        self._replicas = min(checked(), len(launch.topology.nodes) - 1)
-        if self._replicas < replicas and launch.topology.rank == 0:
+        self._channel, self._topology, self._engine = channel, topology, engine
+        self._replicas = min(checked(), len(topology.nodes) - 1)
+        if self._replicas < replicas and topology.rank == 0:
             log.warning("replicas=%d needs %d nodes; keeping %d", replicas, replicas + 1, self._replicas)
-        self._pool = SlotPool(launch.folder, len(launch.topology.local_ranks))
-        self._slots: dict[Attempt, PooledSlot] = {}
+        self._pool = engine.new_pool()
+        self._size = 0
 
-    def spread(self, whole: Snapshot, own: Published, view: memoryview, why_busy: Callable[[], str]) -> None:
-        """Return once every rank has published its replicas of `whole`; if any cannot, raise on all.
-
-        They are published with this rank's record alone. So a node that describes the whole attempt knows
-        it to be replicated, which lets its saver pass over older ones.
-        """
-        channel, rank = self._launch.channel, self._launch.topology.rank
+    def spread(self, save: Save, whole: Snapshot, own: StepDescription) -> None:
+        """Return once every rank has published its replicas of `whole`; if any cannot, raise on all."""
+        channel, rank = self._channel, self._topology.rank
         if not self._replicas or not (
-            deliveries := plan_deliveries(holders_of(whole), self._launch.topology, self._replicas)
+            deliveries := plan_deliveries(holders_of(whole), self._topology, self._replicas)
         ):
             return
         purpose = f"replicating step {whole.step}"
         arrivals = [delivery for delivery in deliveries if delivery.receiver == rank]
-        *starts, size = accumulate((round_up(part.size, PAGE) for part, _, _ in arrivals), initial=0)
-        own_starts = dict(own.parts)
+        *starts, self._size = accumulate((round_up(part.size, PAGE) for part, _, _ in arrivals), initial=0)
+        own_starts, view = dict(own.parts), save.slots[0][1].view
         outgoing: Streams = defaultdict(list)
         incoming: Streams = defaultdict(list)
         for part, sender, receiver in deliveries:
             if sender == rank:
                 outgoing[receiver] += chunks(view[own_starts[part] :][: part.size], _CHUNK)
 
-        def reserve() -> bool:
+        def reserve() -> None:
             if arrivals:
-                slot = self._pool.acquire(size, why_busy)
-                others = {key: held for key, held in self._slots.items() if held.holds and held is not slot}
-                self._slots = others | {whole.attempt: slot}
+                slot = self._pool.acquire(self._size, self._why_no_slot)
+                save.slots.append((self._pool, slot))
                 slot.require()
                 for (part, sender, _), start in zip(arrivals, starts, strict=True):
                     incoming[sender] += chunks(slot.view[start : start + part.size], _CHUNK)
-            return True
 
-        def publish() -> bool:
+        def publish() -> None:
             if damaged:
                 raise DamagedError(f"the replicas from {ranks_named(damaged)} fail their checksums")
-            if slot := self._slots.get(whole.attempt):
+            if arrivals:
                 parts = [(arrival.part, start) for arrival, start in zip(arrivals, starts, strict=True)]
-                slot.publish(replace(own, slot=slot.name, parts=parts))
-            return True
+                self._engine.publish(save, replace(own, parts=parts), save.slots[-1][1])
 
-        channel.everywhere(purpose, reserve, bool)
+        channel.run_and_vote(purpose, reserve)
         with channel.guarded(purpose, Lane.BYTES):
             damaged = _swap(channel, outgoing, incoming)
-        channel.everywhere(purpose, publish, bool)
+        channel.run_and_vote(purpose, publish)
 
-    def hold(self, attempt: Attempt) -> None:
-        if slot := self._slots.get(attempt):
-            self._pool.hold(slot)
+    def prepare(self) -> None:
+        """Start reserving what the next save will need."""
+        if self._size:
+            self._pool.prepare(self._size)
 
-    def release(self, attempt: Attempt) -> None:
-        if slot := self._slots.get(attempt):
-            self._pool.release(slot)
-
-    def prepare(self, newest: Attempt) -> None:
-        """Start reserving what the save after `newest` will need."""
-        if slot := self._slots.get(newest):
-            self._pool.prepare(slot.size)
-
-    def close(self, *, keep_published: bool) -> None:
-        self._pool.close(keep_published=keep_published)
+    def _why_no_slot(self) -> str:
+        self._channel.check()
+        return self._engine.why_busy()

@@ -1,0 +1,158 @@
+"""A snapshot whose destination is a step of a checkpoint directory."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from flashckpt.capture.record import seal
+from flashckpt.cluster.channel import Lane
+from flashckpt.errors import OvertakenError
+from flashckpt.format.files import step_folder
+from flashckpt.format.schema import Attempt, Snapshot, StoredPart
+from flashckpt.memory.descriptions import StepDescription
+from flashckpt.memory.lifecycle import State
+from flashckpt.pipeline.agreement import Agreement, log_first_save
+from flashckpt.pipeline.engine import Copying, Engine, Save
+from flashckpt.pipeline.handle import Committed, OnCommit
+from flashckpt.pipeline.launch import Launch
+from flashckpt.pipeline.replication import Replication
+from flashckpt.saver.protocol import Commit, Write
+from flashckpt.state.kinds import Declared
+
+
+@dataclass
+class StepContext:
+    """What the saves of one launch share."""
+
+    launch: Launch
+    engine: Engine
+    agreement: Agreement
+    replication: Replication
+    declared: Declared
+    on_commit: OnCommit
+    has_hook: bool
+    """Whether rank 0 has an `on_commit`."""
+    agreed: int = 0
+
+
+class StepSave(Save):
+    def __init__(
+        self,
+        context: StepContext,
+        attempt: Attempt,
+        step: int,
+        copying: Copying,
+        values: dict[str, Any],
+        metrics: dict[str, float | None],
+        *,
+        persist: bool,
+    ) -> None:
+        super().__init__(attempt, step, copying, persist=persist)
+        self._context = context
+        self._layout = copying.capture.layout
+        self._values = values
+        topology = context.launch.topology
+        snapshot = Snapshot(
+            attempt, step, topology.world, len(topology.nodes), persist, time.time(), metrics, [], {}
+        )
+        self._description = StepDescription(
+            context.launch.claim, topology.node, topology.shared, [], snapshot
+        )
+        """At first with no records, then with this rank's, then with all."""
+
+    def __str__(self) -> str:
+        return f"step {self.step}"
+
+    def failure_prefix(self, stage: str) -> str:
+        return f"{self} was not {stage} (rank {self._context.launch.topology.rank}): "
+
+    def describe(self) -> StepDescription:
+        topology, values, self._values = self._context.launch.topology, self._values, {}
+        sealed = seal(self._layout, self.slots[0][1].view, values, topology.rank, topology.node)
+        snapshot = replace(self._description.snapshot, records=[sealed.record], blobs=sealed.blobs)
+        self._description = replace(self._description, parts=sealed.parts, snapshot=snapshot)
+        return self._description
+
+    def agree(self, failure: Exception | None) -> None:
+        context, own = self._context, self._description
+        try:
+            whole = context.agreement.reach(
+                self.step, failure or own.snapshot, self._layout, self.slots[0][1].view
+            )
+            if whole.world > 1:
+                context.replication.spread(self, whole, own)
+        finally:
+            if context.launch.channel.is_broken:  # so that a restart need not wait for this process to end
+                context.engine.lease.set_writing(False)
+        self._description, self.persist = replace(own, snapshot=whole), whole.persist
+
+    def agreed_description(self) -> StepDescription | None:
+        return self._description if self._description.snapshot.world > 1 else None
+
+    def after_agreed(self) -> None:
+        context, launch, claim = self._context, self._context.launch, self._description.claim
+        context.agreed += 1
+        if record := launch.claim_to_record(claim):
+            self.announced = context.engine.before_stores(record)
+        # The first time, every rank has yet to adopt a second slot.
+        launch.retire_predecessors(claim, free=context.agreed > 1 and launch.topology.leads_node)
+        context.engine.room.restored = None
+        context.replication.prepare()
+        if context.agreed == 1 and not launch.topology.rank:
+            log_first_save(context.declared, self._description.snapshot, self._layout)
+
+    def store(self) -> None:
+        launch, engine, claim = self._context.launch, self._context.engine, self._description.claim
+        if launch.overtaken and launch.overtaken[0] == claim:  # nothing more is uploaded in vain
+            raise launch.overtaken[1]
+        try:
+            self._write_and_commit()
+        except OvertakenError as error:
+            launch.overtaken = (claim, error)
+            engine.lease.set_writing(False)
+            raise
+
+    def _write_and_commit(self) -> None:
+        topology, engine, attempt = self._context.launch.topology, self._context.engine, self.attempt
+        own: list[StoredPart] = []
+
+        def write() -> list[StoredPart]:
+            if topology.leads_node:
+                own.extend(engine.saver.call(Write(attempt)).files)
+            return own if topology.shared else []
+
+        receipts = self._on_all_ranks("writing", write, list[StoredPart])
+        files = [stored for receipt in receipts for stored in receipt] if topology.shared else own
+
+        def commit() -> str | None:
+            return engine.saver.call(Commit(attempt, files)).manifest if topology.leads_directory else None
+
+        manifest = self._on_all_ranks("committing", commit, str | None)[0]
+        if topology.leads_node and not topology.leads_directory:
+            engine.folder.mark(attempt, State.STORED, manifest)
+        engine.saver.announce_commit(attempt.generation, self.step)
+
+    def after_stored(self) -> None:
+        """The other ranks wait for `on_commit`, or they would take rank 0 for frozen in the next commit."""
+        context, launch = self._context, self._context.launch
+        path, metrics = launch.store.locate(step_folder(self.step)), dict(self._description.snapshot.metrics)
+        errors = []
+
+        def call() -> None:
+            try:
+                if context.on_commit and not launch.topology.rank:
+                    context.on_commit(Committed(self.step, path, metrics))
+            except Exception as error:
+                errors.append(error)
+
+        if context.has_hook:
+            self._on_all_ranks("announcing", call, bool)
+        if errors:
+            raise errors[0]
+
+    def _on_all_ranks(self, doing: str, work: Callable[[], Any], kind: Any) -> list[Any]:
+        channel = self._context.launch.channel
+        return [result for result, _ in channel.run_patiently(f"{doing} {self}", work, kind, Lane.COMMITS)]

@@ -1,1 +1,0 @@
-"""The life of one save, from staged to committed."""
