@@ -22,8 +22,7 @@ from flashckpt.pipeline.run import PATIENCE_SECONDS, Options, Run
 from flashckpt.pipeline.schedule import Schedule, checked_metrics
 from flashckpt.restore.inventory import Candidate
 from flashckpt.restore.origin import Origin, Resume, Step, check_resume
-from flashckpt.restore.read import Keys
-from flashckpt.restore.select import Selection
+from flashckpt.restore.read import Keys, Selection
 from flashckpt.restore.session import B, Restored, Session
 from flashckpt.restore.subset import matcher
 from flashckpt.restore.view import View
@@ -162,13 +161,15 @@ class Checkpointer:
             restored = Candidate(filled.attempt, filled.step) if filled else None
             run.resume_from(restored, session.inventory, is_partial=keys is not None)
         with suppress(*[StateError] if filled else []):  # a run that only restores needs no storable state
-            run.prepare_to_save(state, filled.builder.targets if filled and strict and keys is None else None)
+            targets = filled.builder.targets if filled and strict and keys is None else None
+            run.prepare_to_save(state, targets, filled.builder.view.outline if filled else None)
         if not filled:
             return None
         seconds = time.perf_counter() - started
         size = sized(filled.builder.targets.size)
         log.info("restored step %d from %s: %s in %.3f s", filled.step, filled.source, size, seconds)
-        return Restored(filled.step, filled.source, seconds, filled.builder.missing, filled.unexpected)
+        unexpected = filled.unexpected + filled.builder.rejected
+        return Restored(filled.step, filled.source, seconds, filled.builder.missing, unexpected)
 
     @collector_paused()
     def load(self, step: Step = None, keys: Keys = None) -> dict[Any, Any] | None:

@@ -45,7 +45,7 @@ def frozen(value):
 
 
 def _bytes(tensor):
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach().to_dense())
     return dense.reshape(-1).view(torch.uint8)
 
 

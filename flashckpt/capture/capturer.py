@@ -17,7 +17,8 @@ from flashckpt.capture.layout import Layout, Split
 from flashckpt.capture.sources import Sources
 from flashckpt.format.checksums import content_id
 from flashckpt.memory.slot import Pinner, Slot
-from flashckpt.state.kinds import Declared, branches_of, check_structure, leaves_of, replicated_parameters
+from flashckpt.state.growth import Growth
+from flashckpt.state.kinds import Declared, branches_of, leaves_of, outline_of, replicated_parameters
 from flashckpt.state.modules import ModuleView
 from flashckpt.state.optimizers import state_to_come
 from flashckpt.state.shards import local_part
@@ -81,6 +82,7 @@ class Capturer:
         self.split = split
         self.pinner: Pinner | None = None
         """What slots need for the devices seen so far."""
+        self.growth = Growth()
         self._declared = declared
         self._cores = cores
         self._deferred = deferred
@@ -111,7 +113,7 @@ class Capturer:
         """Raises if the state could not be saved."""
         sources = self._describe(flat := self._walk(state))
         sources.check(flat)
-        check_structure(flat)
+        self.growth.begin(outline_of(flat))
         sizes = [0 if position in sources.aliases else size for position, size in enumerate(sources.sizes)]
         replicated = {}
         if self.split.local_ranks > 1:
@@ -144,7 +146,9 @@ class Capturer:
                 layout = self._last[2]
         sources.check(flat)
         moves = self._guardable.moves if layout and self._guardable else None
-        layout = layout or Layout(branches_of(flat), leaves_of(flat, self._declared), sources, self.split)
+        if not layout:
+            branches = self.growth.listed_in(branches_of(flat), flat)
+            layout = Layout(branches, leaves_of(flat, self._declared), sources, self.split)
         devices = filter(None, map(cuda_device, sources.cuda_indices))
         self._cuda = [CudaSources(device, sources, layout) for device in devices]
         self._last = (structure, sources, layout)

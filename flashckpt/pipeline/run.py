@@ -19,6 +19,7 @@ from flashckpt.cgroup import cores_per_rank
 from flashckpt.cluster.channel import Channel
 from flashckpt.elastic.stop import StopSwitch
 from flashckpt.errors import CheckpointError, RankError, UsageError
+from flashckpt.format.schema import Outline
 from flashckpt.memory.folder import LaunchFolder
 from flashckpt.memory.lifecycle import State, Worth
 from flashckpt.memory.reclaim import reclaim
@@ -173,10 +174,14 @@ class Run:
         self.engine.room.restored = restored.attempt if restored else None
         self._is_writer = False  # a launch that was overtaken may write again
 
-    def prepare_to_save(self, state: Mapping[Any, Any], restored: Targets | None) -> None:
+    def prepare_to_save(
+        self, state: Mapping[Any, Any], restored: Targets | None, outline: Outline | None
+    ) -> None:
         """Refuse a state that could not be saved, and start reserving memory for one that can."""
         if self._sequence:
             return
+        if outline:
+            self._capturer.growth.begin(outline)
         size = self._forecast(state, restored)
         self._close_earlier(lambda other: False)
         if not self.launch.writers_on_node():  # beside a running job, this one can only be a reader

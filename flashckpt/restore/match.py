@@ -17,6 +17,7 @@ from flashckpt.restore.optimizers import OptimizerMatch, labels_in
 from flashckpt.restore.targets import Targets
 from flashckpt.restore.view import ABSENT, Stored, View
 from flashckpt.state.containers import Type, is_stateful
+from flashckpt.state.growth import GROWN
 from flashckpt.state.optimizers import ModuleEntries, ParameterNames, has_standard_form, is_plain_optimizer
 from flashckpt.state.rng import RNG
 from flashckpt.state.shards import is_sharded
@@ -50,6 +51,7 @@ class Match(ObjectBuilder):
         """Loads that alone can tell whether the checkpoint fits. They run first, and can be undone."""
         self.backups: list[Any] = []
         """The tensors that trials write, besides the targets."""
+        self._grown = set(self.keys(GROWN)) if GROWN in view.outline.branches else set()
         self._optimizers: list[tuple[str, Optimizer, Any]] = []
         self._last_actions: list[Callable[[], object]] = []
         self._mapping(ROOT, state)
@@ -110,6 +112,8 @@ class Match(ObjectBuilder):
             return live
         if name in self.self_loaded:
             return self.build(name, live)
+        if name in self._grown and self.view.has(name) and not _has_identity(live):
+            return self.build(name, live, refill=True)
         if isinstance(live, Tensor) or is_sharded(live):
             return self.match_tensor(name, live)
         if not self.view.has(name):

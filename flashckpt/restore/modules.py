@@ -35,7 +35,7 @@ class ModuleMatch:
         self._is_trainable = isinstance(entry, Trainable)
         module = module_of(entry)
         self._view, keys, lives = view_of(module)
-        self._baseline = baselines.get(module)
+        self._baseline = entry.baseline if isinstance(entry, Trainable) else baselines.get(module)
         match.modules.append(module_entries(name, self._view, keys, lives))
         match.module_names.add(name)
         self._lives = dict(zip(keys, lives, strict=True))

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Raw, json
 from torch import Tensor
 
+from flashckpt.errors import DamagedError
 from flashckpt.restore.build import Builder, resolved_parts, when_ready
 from flashckpt.restore.targets import Targets
 from flashckpt.restore.view import ABSENT, View
@@ -110,7 +111,9 @@ class ObjectBuilder(Builder):
             extra = self._find(entry, extra, live)
         try:
             return joined(entry, parts, extra)
-        except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        except Exception as error:
+            if not entry.plain:  # nothing but the stored value decides whether it can be made
+                raise DamagedError(f"a stored {entry.name} is malformed: {error!r}") from error
             raise _Unavailable(f"the stored {entry.name} cannot be made here: {error!r}") from error
 
     def _assemble(

@@ -47,6 +47,7 @@ class Pairing:
                 parameter,
                 [key for key in spellings if key in known] + [bare[k] for k in spellings if k in bare],
             )
+        self._by_given_name(optimizer, members)
         if match.view.branch(child_name(name, PARAMETERS)):
             self._by_tensor(groups, members)
         for group, keys in zip(groups, members, strict=True):
@@ -62,6 +63,19 @@ class Pairing:
             if key not in self._taken:
                 self._found[id(parameter)] = key
                 return self._taken.add(key)
+
+    def _by_given_name(self, optimizer: Optimizer, members: list[list[Any]]) -> None:
+        """An optimizer that was made from pairs of a name and a parameter keeps the names in its groups."""
+        match = self._match
+        stored: dict[str, Any] = {}
+        for number, keys in enumerate(members):
+            name = child_name(child_name(child_name(self._name, "param_groups"), number), "param_names")
+            if match.view.has_value(name):
+                stored |= dict(zip(match.build(name), keys, strict=False))
+        for group in optimizer.param_groups:
+            for given, parameter in zip(group.get("param_names", ()), group["params"], strict=False):
+                if given in stored and id(parameter) not in self._found:
+                    self._take(parameter, [stored[given]])
 
     def _by_tensor(self, groups: list[list[Tensor]], members: list[list[Any]]) -> None:
         match, parent = self._match, child_name(self._name, PARAMETERS)

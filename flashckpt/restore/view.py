@@ -104,6 +104,11 @@ class View:
             extra = _merged_metadata(found)
         return Branch(found[0].type, list(keys.values()), extra)
 
+    @property
+    def outline(self) -> Outline:
+        """This rank's own, or else the first rank's."""
+        return (self._own or self._contents(self.snapshot.records[0])).outline
+
     def first_rank_keys(self, name: str) -> list[Any]:
         """A container's keys in an order that is the same for every rank."""
         branch = self._blob(self.snapshot.records[0].outline, Outline).branches.get(name)

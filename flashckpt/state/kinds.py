@@ -8,8 +8,9 @@ from msgspec import Struct
 from torch import nn
 
 from flashckpt.format.keys import ROOT, Patterns, child_name, child_names
-from flashckpt.format.schema import Branch, Kind
+from flashckpt.format.schema import Branch, Kind, Outline
 from flashckpt.state.containers import Unstorable
+from flashckpt.state.growth import tensor_entries
 from flashckpt.state.optimizers import is_partitioned
 from flashckpt.state.refusals import refusal
 from flashckpt.state.shards import Region, region_of
@@ -59,11 +60,12 @@ def branches_of(flat: Flat) -> dict[str, Branch]:
     return branches
 
 
-def check_structure(flat: Flat) -> None:
-    """Refuse now what the first save would refuse when it lays the state out."""
-    branches_of(flat)
-    if flat.sharded:
-        leaves_of(flat, Declared())
+def outline_of(flat: Flat) -> Outline:
+    """Without pieces. It refuses now what a save would refuse when it lays the state out."""
+    tensors = tensor_entries(flat)
+    for leaf in leaves_of(flat, Declared()) if flat.sharded else ():
+        tensors[leaf.name].kind = leaf.kind
+    return Outline(branches_of(flat), tensors, {})
 
 
 def _batch_norm_buffers(node: Node) -> Iterator[str]:

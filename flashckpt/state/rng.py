@@ -72,24 +72,29 @@ def join_legacy(parts: dict[str, Any]) -> np.random.RandomState:
     return refill_legacy(np.random.RandomState(_BIT_GENERATORS[parts["bit_generator"]](0)), parts)
 
 
-def split_numpy(generator: np.random.Generator) -> dict[str, Any]:
-    bits = generator.bit_generator
+def split_seeds(seeds: Any) -> dict[str, Any]:
+    return {key: np.asarray(value).tolist() for key, value in getattr(seeds, "state", {}).items()}
+
+
+def join_seeds(parts: dict[str, Any]) -> np.random.SeedSequence:
+    return np.random.SeedSequence(**parts)
+
+
+def split_bits(bits: Any) -> dict[str, Any]:
     if type(bits) not in _BIT_GENERATORS.values():
-        raise Unstorable(f"a generator over {type(bits).__name__}", "Save its bit_generator.state.")
+        raise Unstorable(f"a generator over {type(bits).__name__}", "Save its bit generator's state.")
     # `spawn` draws on the seed sequence, which the state leaves out.
-    seeds = {key: np.asarray(value).tolist() for key, value in getattr(bits.seed_seq, "state", {}).items()}
-    return _portable(bits.state) | {"seed_sequence": seeds}
+    return _portable(bits.state) | {"seed_sequence": split_seeds(bits.seed_seq)}
 
 
-def refill_numpy(generator: Any, parts: dict[str, Any]) -> np.random.Generator:
-    bits = generator.bit_generator
-    type(bits).__init__(bits, np.random.SeedSequence(**parts["seed_sequence"]))  # its only setter
+def refill_bits(bits: Any, parts: dict[str, Any]) -> Any:
+    type(bits).__init__(bits, join_seeds(parts["seed_sequence"]))  # the only way to set it
     bits.state = _native(parts)
-    return generator
+    return bits
 
 
-def join_numpy(parts: dict[str, Any]) -> np.random.Generator:
-    return refill_numpy(np.random.Generator(_BIT_GENERATORS[parts["bit_generator"]](0)), parts)
+def join_bits(parts: dict[str, Any]) -> Any:
+    return refill_bits(_BIT_GENERATORS[parts["bit_generator"]](0), parts)
 
 
 class RNG:

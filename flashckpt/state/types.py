@@ -7,6 +7,7 @@ import array
 import base64
 import datetime
 import io
+import logging
 import random
 import re
 from argparse import Namespace
@@ -18,7 +19,7 @@ from fractions import Fraction
 from functools import lru_cache, partial
 from operator import attrgetter, itemgetter
 from pathlib import PosixPath, PurePosixPath
-from types import SimpleNamespace
+from types import EllipsisType, SimpleNamespace
 from typing import Any
 from uuid import UUID
 
@@ -169,6 +170,8 @@ TYPES = [
     ),
     Type("Pattern", re.Pattern, attrgetter("pattern", "flags"), lambda parts: re.compile(*parts)),
     Type("array", array.array, lambda a: [a.typecode, a.tobytes()], lambda parts: array.array(*parts)),
+    Type("ellipsis", EllipsisType, lambda _: None, lambda _: ...),
+    Type("Logger", _below(logging.Logger), attrgetter("name"), logging.getLogger, plain=itself),
     _stream_type("BytesIO", io.BytesIO),
     _stream_type("StringIO", io.StringIO, newline=""),
     Type("torch.Size", torch.Size, list, torch.Size),
@@ -190,11 +193,19 @@ TYPES = [
     _generator_type("Random", random.Random, rng.split_python, rng.join_python, rng.refill_python),
     _generator_type("torch.Generator", torch.Generator, rng.split_torch, rng.join_torch, rng.refill_torch),
     _generator_type(
-        "numpy.Generator", np.random.Generator, rng.split_numpy, rng.join_numpy, rng.refill_numpy
+        "numpy.Generator",
+        np.random.Generator,
+        lambda generator: rng.split_bits(generator.bit_generator),
+        lambda parts: np.random.Generator(rng.join_bits(parts)),
+        lambda generator, parts: rng.refill_bits(generator.bit_generator, parts),
     ),
     _generator_type(
         "numpy.RandomState", np.random.RandomState, rng.split_legacy, rng.join_legacy, rng.refill_legacy
     ),
+    _generator_type(
+        "numpy.BitGenerator", _below(np.random.BitGenerator), rng.split_bits, rng.join_bits, rng.refill_bits
+    ),
+    Type("numpy.SeedSequence", np.random.SeedSequence, rng.split_seeds, rng.join_seeds, plain=itself),
     mapping_type(dict, itself),
     mapping_type(Counter, Counter),
     mapping_type(OrderedDict, containers.join_ordered, containers.metadata_of),

@@ -99,6 +99,8 @@ class Flat:
         self.modules: dict[str, ModuleView] = {}
         self.optimizers: list[tuple[str, Optimizer, dict[int, ParameterKey]]] = []
         """Those whose `state` is read directly."""
+        self.objects: set[str] = set()
+        """The names of the modules, optimizers and other objects with a state dict."""
         self._last = cached_views if isinstance(cached_views, _Memo) else _Memo()
         self._entries: list[ModuleEntries] = []
         self._postponed: list[tuple[str, Optimizer, int]] = []
@@ -142,20 +144,24 @@ class Flat:
                 self.nodes.append(Node(name, "names", value.keys, None, OTHER * len(value.keys)))
             elif type(value) is _Branching:
                 self._node(name, value.type, tuple(value.items), value.items.values(), None, depth)
-            elif isinstance(value, nn.Module | Trainable):
-                self._module(name, value, depth)
-            elif isinstance(value, RNG):
-                self._generators.append((name, value))
-            elif is_stateful(value):
-                check_object(value)
-                if isinstance(value, Optimizer):
-                    self._postponed.append((name, value, depth))
-                else:
-                    self._visit(name, value.state_dict(), depth + 1)
+            elif is_stateful(value) or isinstance(value, Trainable):
+                self._object(name, value, depth)
             else:
                 self._value(name, value, depth)
         except Unstorable as error:
             raise refusal(name, error) from None
+
+    def _object(self, name: str, value: Any, depth: int) -> None:
+        self.objects.add(name)
+        check_object(value)
+        if isinstance(value, nn.Module | Trainable):
+            self._module(name, value, depth)
+        elif isinstance(value, Optimizer):
+            self._postponed.append((name, value, depth))
+        elif isinstance(value, RNG):
+            self._generators.append((name, value))
+        else:
+            self._visit(name, value.state_dict(), depth + 1)
 
     def _value(self, name: str, value: Any, depth: int) -> None:
         try:

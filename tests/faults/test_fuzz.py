@@ -1,9 +1,11 @@
 """Hostile manifests, part headers and socket traffic end in a clear error, quickly."""
 
 import json
+import signal
 import socket
 import struct
 from contextlib import closing, suppress
+from random import Random
 
 import msgspec
 import numpy as np
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 
 import flashckpt
 from flashckpt import CheckpointError
+from flashckpt.errors import DamagedError
 from flashckpt.format.checksums import content_id
 from flashckpt.saver.contact import connect
 from flashckpt.storage.local import LocalStore
@@ -52,7 +55,8 @@ hostile = st.sampled_from(
 def manifest(directory):
     train_step(state := make_state())
     with flashckpt.Checkpointer(directory) as ckpt:
-        ckpt.save(1, state | {"plain": [np.array(["a"]), np.arange(3), (1, {2}), torch.Size([1])]})
+        plain = [np.array(["a"]), np.arange(3), (1, {2}), torch.Size([1]), signal.SIGTERM, torch.Generator()]
+        ckpt.save(1, state | {"plain": plain, "sparse": torch.eye(2).to_sparse()})
     return next(directory.glob("step-*/*.json"))
 
 
@@ -77,7 +81,7 @@ def test_a_rewritten_manifest_reads_nothing_outside_its_step(directory, manifest
     monkeypatch.setattr(LocalStore, "read_into", confined)
 
     @settings(max_examples=1500)
-    @given(st.randoms(use_true_random=True), hostile)
+    @given(st.integers(0, 2**32).map(Random), hostile)
     def check(random, replacement):
         body = json.loads(original)["body"]
         container, key = random.choice(list(places(body)))
@@ -103,6 +107,17 @@ def test_changed_bytes_in_a_manifest_or_header_are_always_noticed(manifest, dire
             assert_same(frozen(flashckpt.read(directory)), expected)
 
     check()
+
+
+def test_a_stored_value_that_cannot_be_decoded_is_damage(directory, manifest):
+    body = json.loads(manifest.read_text())["body"]
+    values = (holder for holder, key in places(body) if key == "type" and holder[key] == "numpy.ndarray")
+    next(values)["value"] = ""
+    manifest.write_text(with_checksum(json.dumps(body)))
+    with pytest.raises(DamagedError):
+        flashckpt.read(directory)
+    with flashckpt.Checkpointer(directory) as ckpt, pytest.raises(DamagedError):
+        ckpt.restore({"plain": None}, strict=False)
 
 
 def test_a_manifest_past_the_limits_is_refused(directory, manifest):

@@ -82,6 +82,8 @@ def test_keys_that_a_load_hook_renames_load_and_others_change_nothing(directory,
         flashckpt.warm_start(new, path)
     assert_same(frozen(new), before)
     assert flashckpt.warm_start(new, path, strict=False) == ([], ["1.other"])
+    restored = round_trip(tmp_path / "other", {"model": torch.load(path)}, {"model": new}, strict=False)
+    assert restored.unexpected == ["model/1.other"]
 
 
 class Versioned(nn.Linear):
@@ -101,6 +103,17 @@ def test_a_list_of_modules_or_parameters_must_keep_its_length(directory):
     saved = {"layers": [make_model(), make_model()], "scales": [nn.Parameter(torch.ones(1))] * 2}
     with pytest.raises(StateError, match="only in the checkpoint: layers/1, scales/1"):
         round_trip(directory, saved, {key: entries[:1] for key, entries in saved.items()})
+
+
+def test_what_has_grown_still_resumes_after_runs_in_which_it_did_not(directory):
+    for step, (size, other_size) in enumerate([(3, 1), (3, 1), (3, 5), (3, 5)], 1):
+        state = {"first": torch.zeros(1), "later": torch.zeros(1), "fixed": torch.zeros(1)}
+        with flashckpt.Checkpointer(directory) as ckpt:
+            if ckpt.restore(state):
+                assert_same(state, flashckpt.read(directory))
+            ckpt.save(step, state | {"first": torch.rand(size), "later": torch.rand(other_size)})
+    with flashckpt.Checkpointer(directory) as ckpt, pytest.raises(StateError, match="fixed: shape"):
+        ckpt.restore(state | {"fixed": torch.zeros(2)})
 
 
 class Drawing:

@@ -139,6 +139,30 @@ def lists_that_change_size(seed):
     return state, step
 
 
+def tensors_and_dicts_that_grow(seed):
+    state = {
+        "seen": torch.zeros(0),
+        "by_class": {0: torch.zeros(1)},
+        "best": torch.ones(()),
+        "pair": [torch.ones(1)],
+    }
+
+    def step():
+        state["seen"] = torch.cat([state["seen"], torch.rand(1)])
+        state["by_class"][len(state["seen"])] = state["pair"][0] = state["seen"] * 2
+        state["best"] = min(float(state["best"]), torch.rand(1).item())
+        return [torch.cat(list(state["by_class"].values())), state["best"]]
+
+    return state, step
+
+
+@beyond_torch
+def reordered_parameters_that_the_optimizer_names(seed):
+    named = {name: nn.Parameter(torch.rand(4)) for name in ("scale", "shift")}
+    optimizer = torch.optim.AdamW(in_order(named.items(), seed))
+    return {"optimizer": optimizer}, lambda: fit(lambda x: x * named["scale"] + named["shift"], optimizer)
+
+
 def lazy_modules(seed):
     model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
     return trained(model, torch.optim.AdamW(model.parameters()))
@@ -242,6 +266,8 @@ KINDS = [
     trainable_entry,
     growing_extra_state,
     lists_that_change_size,
+    tensors_and_dicts_that_grow,
+    reordered_parameters_that_the_optimizer_names,
     lazy_modules,
     lazy_module_not_yet_used,
     records,

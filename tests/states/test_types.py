@@ -4,6 +4,7 @@ import array
 import dataclasses
 import enum
 import io
+import logging
 import random
 import re
 import sys
@@ -105,6 +106,10 @@ CASES = {
     "Random": (lambda n: drawn(random.Random(n)), ...),
     "torch.Generator": (lambda n: torch.Generator().manual_seed(n), ...),
     "numpy.Generator": (lambda n: drawn(np.random.Generator(np.random.Philox(n))), ...),
+    "numpy.BitGenerator": (np.random.SFC64, ...),
+    "numpy.SeedSequence": (lambda n: np.random.SeedSequence(2**100 + n).spawn(n)[-1], ...),
+    "ellipsis": (lambda n: ..., ...),
+    "Logger": (lambda n: logging.getLogger(f"test{n}"), "test2"),
     "numpy.RandomState": (lambda n: drawn(np.random.RandomState(n)), ...),
     "sparse": (lambda n: torch.sparse_coo_tensor([[0] * n], [1.0] * n, (3,)), ...),
     "sparse, compressed": (lambda n: torch.ones(4, 4).tril(-n).to_sparse_bsc((2, 2)), ...),

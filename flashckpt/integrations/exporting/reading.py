@@ -13,8 +13,7 @@ from flashckpt.format.keys import Patterns
 from flashckpt.format.parts import round_up
 from flashckpt.format.schema import Snapshot
 from flashckpt.restore.build import Builder
-from flashckpt.restore.read import read_alone
-from flashckpt.restore.select import Selection
+from flashckpt.restore.read import Selection, read_alone
 from flashckpt.restore.view import Stored, View
 from flashckpt.state.containers import Type
 from flashckpt.state.kinds import Declared

@@ -8,7 +8,7 @@ from msgspec import Raw
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from flashckpt.format.schema import Attempt, Holding, Outline, Record, Section, Snapshot, TensorEntry
+from flashckpt.format.schema import Attempt, Holding, Record, Section, Snapshot
 from flashckpt.format.snapshots import add_blob
 from flashckpt.integrations.importing.sources import box, values_of
 from flashckpt.integrations.trees import put_back
@@ -17,18 +17,13 @@ from flashckpt.restore.match import Match
 from flashckpt.restore.targets import Targets
 from flashckpt.restore.view import Stored, View
 from flashckpt.state.containers import itself
-from flashckpt.state.kinds import Declared, branches_of
-from flashckpt.state.values import DTYPE_NAMES
+from flashckpt.state.kinds import Declared, outline_of
 from flashckpt.state.walk import Flat
 
 
 def _view_of(flat: Flat) -> View:
-    tensors = {
-        name: TensorEntry(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), "replicated", is_array, [])
-        for tensor, (name, _, is_array) in zip(flat.tensors, flat.tensor_names(), strict=True)
-    }
     blobs: dict[str, Raw] = {}
-    parts = Outline(branches_of(flat), tensors, {}), Holding([], [], {}), Section(flat.values)
+    parts = outline_of(flat), Holding([], [], {}), Section(flat.values)
     outline, holding, section = (add_blob(blobs, part) for part in parts)
     records = [Record(0, 0, outline, holding, [section])]
     return View(Snapshot(Attempt(0, "0", 0), 0, 1, 1, False, 0.0, {}, records, blobs), 0, 1, Declared())
