@@ -18,7 +18,7 @@ from flashckpt.elastic.torchrun import warn_about_launcher
 from flashckpt.errors import StateError, UsageError, sized
 from flashckpt.format.keys import Patterns
 from flashckpt.pipeline.handle import OnCommit, SaveHandle
-from flashckpt.pipeline.run import PATIENCE_SECONDS, Options, Run
+from flashckpt.pipeline.run import PATIENCE_SECONDS, Run, RunOptions
 from flashckpt.pipeline.schedule import Schedule, checked_metrics
 from flashckpt.restore.inventory import Candidate
 from flashckpt.restore.origin import Origin, Resume, Step, check_resume
@@ -92,7 +92,7 @@ class Checkpointer:
         retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
         group = resolve_group(group)
         ranks = frozenset(dist.get_process_group_ranks(group) if group else ())
-        options = Options(
+        options = RunOptions(
             directory,
             storage_options,
             retention,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from flashckpt.errors import UsageError
-from flashckpt.saver.options import Cloud, Options, variable
+from flashckpt.saver.services import Cloud, Options, variable
 
 
 def _checked_grace(seconds: float | None) -> float | None:

@@ -13,14 +13,14 @@ from flashckpt.memory.root import make_private, write_atomically
 log = logging.getLogger("flashckpt")
 
 # A lease's mode says so, which takes no memory and ends with the lease.
-_WRITING, _NOT_WRITING = 0o700, 0o600
+_SAVING, _NOT_SAVING = 0o700, 0o600
 
 
-def is_writing(folder: LaunchFolder) -> bool:
+def is_saving(folder: LaunchFolder) -> bool:
     """Whether the launch has saved, and none of its trainers here has died."""
     with suppress(FileNotFoundError):
         leases = folder.files(".lease")
-        return any(stat.S_IMODE(lease.stat().st_mode) == _WRITING for lease in leases) and all(
+        return any(stat.S_IMODE(lease.stat().st_mode) == _SAVING for lease in leases) and all(
             is_locked(lease, shared=True) for lease in leases
         )
     return False
@@ -55,9 +55,9 @@ class Lease:
                 self._lock = self._take()
                 os.fchmod(self._lock.fd, stat.S_IMODE(mode))
 
-    def set_writing(self, is_writing: bool) -> None:
-        """Whether this launch counts as the directory's writer on this node."""
-        os.fchmod(self._lock.fd, _WRITING if is_writing else _NOT_WRITING)
+    def set_saving(self, is_saving: bool) -> None:
+        """Whether this launch keeps the node's other jobs from saving to its directory."""
+        os.fchmod(self._lock.fd, _SAVING if is_saving else _NOT_SAVING)
 
     def give_up(self, *, cleanly: bool) -> None:
         """Unless `cleanly`, the saver takes the trainer for dead, and flushes."""

@@ -12,7 +12,7 @@ from flashckpt.errors import CheckpointError, OvertakenError, UsageError, ranks_
 from flashckpt.format.files import LAUNCH_FOLDER, Claim, Marker
 from flashckpt.format.schema import Attempt
 from flashckpt.memory.folder import SUPERSEDED, LaunchFolder
-from flashckpt.memory.lease import Lease, is_writing
+from flashckpt.memory.lease import Lease, is_saving
 from flashckpt.memory.lifecycle import State, Worth
 from flashckpt.memory.locks import node_lock
 from flashckpt.memory.reclaim import reclaim
@@ -132,26 +132,26 @@ class Launch:
         self.floor, self._newest = step, Attempt(*self.claim[:2], sequence)
         return self._newest
 
-    def writers_on_node(self) -> list[LaunchFolder]:
+    def jobs_saving_here(self) -> list[LaunchFolder]:
         """The other running jobs here that have saved to this directory."""
         return [
             folder
             for folder in LaunchFolder.saving_to(self.root, self.store.url)
             if folder != self.folder
-            and is_writing(folder)
+            and is_saving(folder)
             and (home := folder.destination())
             and home.marker
             and (folder in self._predecessors or self.store.exists(home.marker.path))
         ]
 
-    def become_writer(self, lease: Lease) -> None:
+    def take_directory(self, lease: Lease) -> None:
         with node_lock(self.root):
-            if self.writers_on_node():
+            if self.jobs_saving_here():
                 raise OvertakenError(
                     f"another job on this node is saving to {self.store.url}, so this one may not. Stop one "
                     "of them, or give each its own directory. `flashckpt status` shows it."
                 )
-            lease.set_writing(True)
+            lease.set_saving(True)
 
     def claim_to_record(self, claim: Claim) -> Callable[[], None] | None:
         """What tells other jobs that this one has saved, if that is still to be done."""

@@ -30,7 +30,7 @@ from flashckpt.pipeline.handle import OnCommit, SaveHandle
 from flashckpt.pipeline.launch import Launch
 from flashckpt.pipeline.replication import Replication
 from flashckpt.pipeline.schedule import Schedule
-from flashckpt.pipeline.steps import StepContext, StepSave
+from flashckpt.pipeline.step_saves import StepContext, StepSave
 from flashckpt.restore.inventory import Candidate, Inventory
 from flashckpt.restore.origin import Origin
 from flashckpt.restore.targets import Targets
@@ -60,7 +60,7 @@ open_runs: set["Run"] = set()
 os.register_at_fork(after_in_child=open_runs.clear)
 
 
-class Options(NamedTuple):
+class RunOptions(NamedTuple):
     """A `Checkpointer`'s arguments, checked."""
 
     directory: Directory
@@ -75,13 +75,13 @@ class Options(NamedTuple):
 
 
 class Run:
-    def __init__(self, options: Options, group: dist.ProcessGroup | None, timeout: float) -> None:
+    def __init__(self, options: RunOptions, group: dist.ProcessGroup | None, timeout: float) -> None:
         self.options = options
         self._sequence = 0
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._closing = threading.RLock()
         self.is_closed, self._why_closed = False, ""
-        self._is_dropped = self._is_writer = False
+        self._is_dropped = self._has_directory = False
         with ExitStack() as undo:
             self.channel = channel = Channel(group, timeout)
             undo.callback(channel.close)
@@ -152,11 +152,11 @@ class Run:
                 f"cannot save step {step}: {launch.store.url} is already at step {launch.floor}. Call "
                 "restore() to resume, restore(step=...) to go back, or use a new directory."
             )
-        if not self._is_writer:
+        if not self._has_directory:
             self._close_earlier(lambda other: other._sequence > 0)
             engine.lease.renew_if_removed()
-            launch.become_writer(engine.lease)
-            self._is_writer = True
+            launch.take_directory(engine.lease)
+            self._has_directory = True
         plan, copying = engine.start_copy(self._capturer, self._pool, state)
         self._sequence += 1
         attempt = launch.next_attempt(step, self._sequence)
@@ -172,7 +172,7 @@ class Run:
         self.launch.resume_from(restored, inventory, is_partial=is_partial)
         self.options.schedule.resume_from(restored.step if restored else None)
         self.engine.room.restored = restored.attempt if restored else None
-        self._is_writer = False  # a launch that was overtaken may write again
+        self._has_directory = False  # a launch that was overtaken may write again
 
     def prepare_to_save(
         self, state: Mapping[Any, Any], restored: Targets | None, outline: Outline | None
@@ -184,7 +184,7 @@ class Run:
             self._capturer.growth.begin(outline)
         size = self._forecast(state, restored)
         self._close_earlier(lambda other: False)
-        if not self.launch.writers_on_node():  # beside a running job, this one can only be a reader
+        if not self.launch.jobs_saving_here():  # beside a running job, this one can only be a reader
             if self.launch.topology.leads_node and (shortage := self.engine.room.shortage(size)):
                 log.warning("this job will not be able to save: %s", shortage)
             self.engine.prepare(self._pool, size)
@@ -265,7 +265,7 @@ class Run:
             return False
         engine.wait_stored()
         engine.store_newest()
-        engine.lease.set_writing(False)
+        engine.lease.set_saving(False)
         with suppress(CheckpointError):  # the first rank to hang up may cut this short for others
             self.channel.all_gather_bytes("close()")
         return True
@@ -294,6 +294,7 @@ class Run:
                     reclaim(LaunchFolder.saving_to(launch.root, launch.store.url), Worth.QUICK_RESTART)
         finally:
             del self._capturer, self._context  # they refer to the user's modules and callback
+            self.options = self.options._replace(on_commit=None)
             if not self._is_dropped:
                 self._at_exit.cancel()
             open_runs.discard(self)

@@ -12,13 +12,12 @@ from flashckpt.errors import CheckpointError, SharedMemoryError, StorageError
 from flashckpt.memory.folder import LaunchFolder
 from flashckpt.memory.root import make_private
 from flashckpt.saver.contact import START_SECONDS, checked_reply, connect, start_if_absent
-from flashckpt.saver.options import Options
 from flashckpt.saver.protocol import (
     Access,
     Attach,
     Check,
-    Committed,
     Configure,
+    NoteCommit,
     Reply,
     Request,
     Retry,
@@ -28,6 +27,7 @@ from flashckpt.saver.protocol import (
     log_path,
     namespaces,
 )
+from flashckpt.saver.services import Options
 from flashckpt.saver.status import LaunchStatus
 from flashckpt.threads import in_background
 
@@ -88,7 +88,7 @@ class SaverClient:
             ) from error
 
     def announce_commit(self, generation: int, step: int) -> None:
-        self._tell(Committed(generation, step))
+        self._tell(NoteCommit(generation, step))
 
     def send_access(self) -> None:
         self._tell(Attach(self._folder.path.name, self._access()))
@@ -96,7 +96,7 @@ class SaverClient:
     def flush_now(self, dead: LaunchFolder) -> None:
         self._tell(Retry(dead.path.name, self._access() if dead.is_sibling_of(self._folder) else None))
 
-    def _tell(self, news: Attach | Committed | Retry) -> None:
+    def _tell(self, news: Attach | NoteCommit | Retry) -> None:
         if wire := self._wire:
             with suppress(OSError):
                 wire.send(Request(0, news))

@@ -23,10 +23,10 @@ from flashckpt.saver.job import Job
 from flashckpt.saver.protocol import (
     Access,
     Attach,
-    Committed,
     Configure,
     Flush,
     Forget,
+    NoteCommit,
     Reply,
     Request,
     Retire,
@@ -181,7 +181,7 @@ class Saver:
             self._named(body.folder).forget()
         elif isinstance(body, Retry):
             return self._retry(body)
-        elif job and isinstance(body, Committed):
+        elif job and isinstance(body, NoteCommit):
             job.ledger.note_commit(body.generation, body.step)
         elif job and isinstance(body, Task):
             answer_when_done(wire, job.submit(body), request.id)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from flashckpt.saver.options import Cloud
+from flashckpt.saver.services import Cloud
 from flashckpt.threads import in_background
 
 log = logging.getLogger("flashckpt.saver")

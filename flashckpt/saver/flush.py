@@ -72,7 +72,7 @@ class _Rescue:
             )
 
 
-class Flush:
+class Flusher:
     """Stores what the life cycle asks for. It asks again after every step, since a restart may be saving."""
 
     def __init__(self, uploader: Uploader) -> None:
@@ -102,7 +102,8 @@ class Flush:
         return reply
 
     def _store_all(self) -> None:
-        self._hold_what_is_owed()
+        is_dead = self._folder.is_dead()  # asked first: a trainer can publish and die during the flush
+        self._hold_what_is_owed(is_dead)
         self._drop_what_is_settled()
         started = time.monotonic()
         fresh = [rescue for rescue in self._owed() if rescue.entry.obstacle is not Obstacle.INCOMPLETE]
@@ -121,11 +122,10 @@ class Flush:
         for rescue in self._owed():
             rescue.write_lost_shares()
             rescue.settle()
-        for rescue in self._owed():
+        for rescue in self._owed() if is_dead else ():  # living ranks may yet add to this node's share
             self._folder.set_obstacle(rescue.entry.attempt, Obstacle.INCOMPLETE)
 
-    def _hold_what_is_owed(self) -> None:
-        is_dead = self._folder.is_dead()  # asked first: a trainer can publish and die during this loop
+    def _hold_what_is_owed(self, is_dead: bool) -> None:
         for entry, verdict in self._folder.verdicts():
             if verdict.action is Action.STORE and (held := self._folder.hold_step(entry)):
                 self._rescues[entry.attempt] = rescue = _Rescue(entry, held, self._uploader)

@@ -89,8 +89,8 @@ class Job:
         )
 
     def idle_seconds(self) -> float:
-        """As exact as it is called often."""
-        if self.is_active():
+        """Since it last trained or stored. It is as exact as it is called often."""
+        if (status := self.status()).trainers or (status.flushing and not status.retrying):
             self._last_active = time.monotonic()
         return time.monotonic() - self._last_active
 

@@ -16,7 +16,7 @@ from flashckpt.errors import Failure
 from flashckpt.format.schema import Attempt, StoredPart
 from flashckpt.memory.folder import Destination
 from flashckpt.memory.root import LAYOUT_VERSION
-from flashckpt.saver.options import Options
+from flashckpt.saver.services import Options
 from flashckpt.saver.status import SaverStatus
 from flashckpt.storage.limits import Limits
 from flashckpt.storage.retention import Retention
@@ -93,7 +93,7 @@ class Status(Struct, tag=True):
     pass
 
 
-class Committed(Struct, tag=True):
+class NoteCommit(Struct, tag=True):
     """News for the status: only one node's saver sees a commit itself."""
 
     generation: int
@@ -130,7 +130,7 @@ Command = Configure | Forget | Retire | Retry | Status | Stop
 
 class Request(Struct):
     id: int
-    body: Attach | Committed | Interrupt | Command | Task
+    body: Attach | NoteCommit | Interrupt | Command | Task
 
 
 class Reply(Struct, omit_defaults=True):

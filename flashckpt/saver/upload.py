@@ -13,7 +13,7 @@ from flashckpt.format.snapshots import Census, has_all_ranks
 from flashckpt.memory.folder import Entry, HeldStep, LaunchFolder
 from flashckpt.memory.lifecycle import State
 from flashckpt.storage import catalog
-from flashckpt.storage.commit import Commit, commit
+from flashckpt.storage.commit import CommitResult, commit
 from flashckpt.storage.history import History, check_directory
 from flashckpt.storage.retention import Pruner, Retention
 from flashckpt.storage.store import Store
@@ -146,7 +146,9 @@ class Uploader:
             if self._path(held, write_id, part_id) in present
         }
 
-    def commit(self, entry: Entry, held: HeldStep, manifest: Manifest, *, is_regular: bool) -> Commit | None:
+    def commit(
+        self, entry: Entry, held: HeldStep, manifest: Manifest, *, is_regular: bool
+    ) -> CommitResult | None:
         """Commit the step if it is whole, and mark what came of that."""
         self.check_directory()
         try:

@@ -17,7 +17,7 @@ from flashckpt.format.checksums import content_id
 from flashckpt.format.schema import Attempt, Manifest
 from flashckpt.memory.folder import Entry, HeldStep, LaunchFolder
 from flashckpt.memory.lifecycle import State
-from flashckpt.saver import flush
+from flashckpt.saver.flush import Flusher
 from flashckpt.saver.protocol import (
     Access,
     Attach,
@@ -118,7 +118,7 @@ class Writer:
         if isinstance(task, Commit):
             with self._holding(task.attempt) as (entry, held):
                 return self._commit(uploader, entry, held, task)
-        return flush.Flush(uploader).run()
+        return Flusher(uploader).run()
 
     def _commit(self, uploader: Uploader, entry: Entry, held: HeldStep, task: Commit) -> Reply:
         if entry.state is State.STORED and held.snapshot.persist:

@@ -15,7 +15,7 @@ from flashckpt.storage.history import History
 from flashckpt.storage.store import Store
 
 
-class Commit(NamedTuple):
+class CommitResult(NamedTuple):
     name: str
     """Of the manifest."""
     history: History
@@ -31,7 +31,7 @@ def overtaken(url: str, by: Claim) -> OvertakenError:
 
 def commit(
     store: Store, manifest: Manifest, claim: Claim | None, *, is_regular: bool, is_agreed: bool
-) -> Commit | None:
+) -> CommitResult | None:
     """Commit a step whose parts are written. None if some ranks or parts are still missing.
 
     Raises a `StateError` if it could not be read, and an `OvertakenError` if it is abandoned.
@@ -58,7 +58,7 @@ def commit(
     if (by := history.overtaker(snapshot.attempt)) and not all(map(store.exists, parts)):
         store.delete([] if earlier else [path])
         raise overtaken(store.url, by)
-    return Commit(name, history)
+    return CommitResult(name, history)
 
 
 def write_record(store: Store, manifest: Manifest, role: Role) -> str:

@@ -5,6 +5,7 @@ line of history, and whatever lies off that line is abandoned.
 """
 
 import time
+from bisect import bisect_right
 from collections.abc import Iterable
 
 from flashckpt.errors import DirectoryMissingError
@@ -48,7 +49,8 @@ class History:
 
     def passes_over(self, attempt: Attempt, step: int) -> bool:
         """Whether history went on from an earlier attempt, or from another line."""
-        following = next((claim for claim in self._line if claim.is_later_than(attempt)), None)
+        place = bisect_right(self._line, (attempt.generation, attempt.launch), key=lambda claim: claim[:2])
+        following = self._line[place] if place < len(self._line) else None
         return bool(following and (not following.base or attempt > following.base or step > following.floor))
 
     def rules_out_later(self, attempt: Attempt, step: int) -> bool:

@@ -21,7 +21,7 @@ log = logging.getLogger("flashckpt")
 
 
 @dataclass(frozen=True)
-class StoredStep:
+class StepInfo:
     step: int
     path: str
     """The step's folder, which `flashckpt.read` takes."""
@@ -54,7 +54,7 @@ def manifest_or_damage(store: Store, commit: StepFile) -> Manifest | DamagedErro
         return error if store.exists(commit.path) else None
 
 
-def _describe(store: Store, listed: tuple[StepFile, bool]) -> StoredStep | None:
+def _describe(store: Store, listed: tuple[StepFile, bool]) -> StepInfo | None:
     commit, abandoned = listed
     manifest = manifest_or_damage(store, commit)
     if isinstance(manifest, DamagedError):
@@ -62,10 +62,10 @@ def _describe(store: Store, listed: tuple[StepFile, bool]) -> StoredStep | None:
     if not isinstance(manifest, Manifest):
         return None
     snapshot = manifest.snapshot
-    return StoredStep(commit.step, store.locate(commit.folder), snapshot.time, snapshot.metrics, abandoned)
+    return StepInfo(commit.step, store.locate(commit.folder), snapshot.time, snapshot.metrics, abandoned)
 
 
-def steps(directory: Directory, *, storage_options: StorageOptions = None) -> list[StoredStep]:
+def steps(directory: Directory, *, storage_options: StorageOptions = None) -> list[StepInfo]:
     """The stored steps, in the order in which they were saved. It needs no saver, and writes nothing."""
     store = open_existing(directory, storage_options)
     return list(filter(None, each(partial(_describe, store), listed_commits(store), store.readers)))

@@ -14,7 +14,7 @@ import flashckpt
 from flashckpt import CheckpointError
 from flashckpt.errors import OvertakenError
 from flashckpt.integrations.torchfile import pickling
-from flashckpt.pipeline.files import FileRun
+from flashckpt.pipeline.file_saves import FileRun
 from flashckpt.storage.steps import roll_back
 from support.states import assert_same, stored_steps
 from tests.faults.simulation import HANG_SECONDS, Simulation

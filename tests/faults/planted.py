@@ -41,7 +41,7 @@ def an_overtaken_job_is_not_told(patch):
 
 @planted
 def a_newcomer_on_the_node_is_not_refused(patch):
-    patch.setattr(Launch, "become_writer", lambda self, lease: None)
+    patch.setattr(Launch, "take_directory", lambda self, lease: None)
 
 
 @planted

@@ -13,7 +13,7 @@ from flashckpt import CheckpointError, checkpointer
 from flashckpt.cluster import channel
 from flashckpt.memory import pool, room
 from flashckpt.memory.folder import LaunchFolder, allocated
-from flashckpt.pipeline import engine, files, launch, pending_files, run
+from flashckpt.pipeline import engine, file_saves, launch, pending_files, run
 from flashckpt.restore.transfer import Fetch
 from flashckpt.saver import flush
 from flashckpt.saver.protocol import Access, Flush, Settings
@@ -113,7 +113,7 @@ class Simulation:
         monkeypatch.setattr(checkpointer, "resolve_group", lambda group: group)
         monkeypatch.setattr(dist, "get_process_group_ranks", lambda group: range(group.size()))
         monkeypatch.setattr(launch, "memory_root", lambda: memory / self._thread.node)
-        for module in (files, pending_files):
+        for module in (file_saves, pending_files):
             monkeypatch.setattr(module, "memory_root", lambda: memory / "files")
         monkeypatch.setattr(
             pending_files,

@@ -7,7 +7,7 @@ import flashckpt
 from examples.elastic.driver import Driver
 from flashckpt.saver.contact import saver_status
 from flashckpt.saver.eviction import NoticeWatcher
-from flashckpt.saver.options import Cloud
+from flashckpt.saver.services import Cloud
 from support.cluster import wait_until
 from support.metadata import VM_NAME, metadata_service
 from tests.operations.support import (

@@ -9,7 +9,7 @@ import pytest
 
 import flashckpt
 from flashckpt.errors import CheckpointError, StorageError, UsageError
-from flashckpt.storage.redaction import redacted
+from flashckpt.storage.blob.requests import redacted
 from support import servers
 from support.cluster import wait_until
 from tests.storage.places import state_at

@@ -6,8 +6,8 @@ from flashckpt.cli._doctor.report import NodeReport
 from flashckpt.memory.root import memory_root
 from flashckpt.saver.contact import saver_status
 from flashckpt.saver.eviction import NoticeWatcher
-from flashckpt.saver.options import Options
 from flashckpt.saver.protocol import RUN_VARIABLE
+from flashckpt.saver.services import Options
 
 
 def check_torchrun(report: NodeReport) -> None:

@@ -17,7 +17,7 @@ from flashckpt.errors import UsageError
 from flashckpt.integrations.torchfile import audit, pickling
 from flashckpt.pipeline.engine import Save
 from flashckpt.pipeline.exiting import at_exit
-from flashckpt.pipeline.files import FileRemoval, FileRun
+from flashckpt.pipeline.file_saves import FileRemoval, FileRun
 from flashckpt.pipeline.handle import HelpedFuture
 from flashckpt.pipeline.pending_files import finish_for_dead, wait_for_living
 from flashckpt.saver.environment import checked_options

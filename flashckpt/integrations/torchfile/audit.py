@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from flashckpt.pipeline.files import FileChange, FileRun
+from flashckpt.pipeline.file_saves import FileChange, FileRun
 
 # For each event, how many of its first arguments are paths.
 _TOUCHES = {

@@ -1,15 +1,16 @@
 """Making a request until it succeeds, and explaining it when it does not."""
 
 import logging
+import os
+import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from flashckpt.errors import CheckpointError, StorageError
 from flashckpt.storage.blob.client import Client, Fault
 from flashckpt.storage.limits import pauses
-from flashckpt.storage.redaction import redacted
 
 log = logging.getLogger("flashckpt")
 
@@ -19,6 +20,28 @@ _FIRST_CONTACT_SECONDS = 15.0  # a store that has never answered is more likely 
 _DENIED_SECONDS = 1.0  # enough to read renewed credentials
 _WARN_EVERY_SECONDS = 30.0
 _LONGEST_CAUSE = 400
+_SECRET_NAME = re.compile("secret|key|token|passw|credential|connection_string|signature", re.IGNORECASE)
+_SECRET_IN_TEXT = re.compile(
+    r"(?<=://)[^/\s@]*:[^\s@]*(?=@)|(?<=[?&]sig=)[^&\s'\"]+|(?<=Signature=)[^&\s'\"]+"
+)
+_SHORTEST = 6  # below this, a replacement would garble the message and give the value away
+
+
+def _secrets(options: Mapping[Any, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and _SECRET_NAME.search(str(name)):
+            yield from (value, repr(value)[1:-1])
+            yield from re.findall(r"(?i)(?:Key|Signature|sig)=([^;&]+)", value)
+
+
+def redacted(text: str, storage_options: Mapping[str, Any]) -> str:
+    """SDKs quote URLs, headers and options in their errors."""
+    for secret in sorted({*_secrets(storage_options), *_secrets(os.environ)}, key=len, reverse=True):
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, "***")
+    return _SECRET_IN_TEXT.sub("***", text)
 
 
 class Requests:

@@ -86,7 +86,7 @@ class StepSave(Save):
                 context.replication.spread(self, whole, own)
         finally:
             if context.launch.channel.is_broken:  # so that a restart need not wait for this process to end
-                context.engine.lease.set_writing(False)
+                context.engine.lease.set_saving(False)
         self._description, self.persist = replace(own, snapshot=whole), whole.persist
 
     def agreed_description(self) -> StepDescription | None:
@@ -112,7 +112,7 @@ class StepSave(Save):
             self._write_and_commit()
         except OvertakenError as error:
             launch.overtaken = (claim, error)
-            engine.lease.set_writing(False)
+            engine.lease.set_saving(False)
             raise
 
     def _write_and_commit(self) -> None:
