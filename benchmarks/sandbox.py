@@ -17,6 +17,7 @@ import psutil
 
 from flashckpt.memory.root import memory_root
 from flashckpt.saver.contact import saver_status
+from support.processes import kill_all
 
 SHARED_MEMORY = Path("/dev/shm")
 _CHECKOUT = Path(__file__).resolve().parent.parent
@@ -37,14 +38,6 @@ def saver_processes(root: Path) -> list[psutil.Process]:
             saver = psutil.Process(status.pid)
             return [saver, *saver.children(recursive=True)]
     return []
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-            while process.status() != psutil.STATUS_ZOMBIE:  # or it could still be creating files
-                time.sleep(0.01)
 
 
 class Worker:
@@ -146,7 +139,7 @@ class Sandbox:
         """End the saver and delete the shared memory of one node, or of all, as a reboot would."""
         for path in SHARED_MEMORY.glob(f"*{self.name}*" if node is None else self.memory_dir(node).name):
             if path.is_dir():
-                _end(saver_processes(path / memory_root().name))
+                kill_all(saver_processes(path / memory_root().name))
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)

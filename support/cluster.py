@@ -5,20 +5,27 @@ import os
 import pickle
 import shutil
 import signal
+import subprocess
 import tempfile
 import time
 import traceback
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-import psutil
-
 from flashckpt.saver.contact import saver_status
+from support import nfs
+from support.processes import kill_tree, savers_of
 
 # Forked from a server that has imported torch, a rank starts in milliseconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+
+
+def preload(*modules):
+    """Have that server import these too. It has no effect once a rank has been started."""
+    _context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", *modules])
+
+
+preload()
 
 
 def wait_until(condition, timeout=60):
@@ -33,30 +40,13 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def kill_tree(pid):
-    with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        root.suspend()
-        processes = [root, *root.children(recursive=True)]
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        wait_until(lambda: not any(map(_is_running, processes)))
-
-
-def _is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    except psutil.NoSuchProcess:
-        return False
-
-
 def _rank_main(function, args, environment, rank, world, folder):
     import torch
     import torch.distributed as dist
 
     os.environ.clear()
     os.environ.update(environment)
+    nfs.mount_in_this_process()
     torch.set_num_threads(1)
     if world:
         store = dist.FileStore(str(folder / "store"), -1)
@@ -95,12 +85,21 @@ class Cluster:
         self._folder = folder
         self._memory = Path(tempfile.mkdtemp(prefix="flashckpt-test-", dir="/dev/shm"))
         self._processes = []
+        self._mounts = []
 
     def memory_dir(self, node="a"):
         return self._memory / node
 
     def root(self, node="a"):
         return self.memory_dir(node) / f"flashckpt-{os.geteuid()}"
+
+    def limit_memory(self, node, size):
+        """Give a new node a tmpfs of `size` bytes. False if that is not permitted, as it needs root."""
+        (folder := self.memory_dir(node)).mkdir()
+        mount = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder]
+        if is_mounted := not subprocess.run(mount, capture_output=True).returncode:
+            self._mounts.append(folder)
+        return is_mounted
 
     def start(self, function, *args, nodes=None):
         """Run a module-level function: one rank for each letter of `nodes`, or one process with no group."""
@@ -143,9 +142,8 @@ class Cluster:
             if process.is_alive():
                 kill_tree(process.pid)
             process.join()
-        # By command line, since a saver may be stopped, or have lost its socket.
-        for process in psutil.process_iter(["cmdline"]):
-            words = process.info["cmdline"] or []
-            if "flashckpt.saver" in words and words[-1].startswith(f"{self._memory}/"):
-                kill_tree(process.pid)
+        for process in savers_of(self._memory):
+            kill_tree(process.pid)
+        for folder in self._mounts:
+            subprocess.run(["umount", "--lazy", folder], check=True)
         shutil.rmtree(self._memory)
