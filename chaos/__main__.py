@@ -14,8 +14,9 @@ from pathlib import Path
 
 from chaos.campaign import run_campaign
 from chaos.oracle import Violation
-from chaos.reports import MODES
+from chaos.reports import MODES, Setup
 from chaos.storage import STORAGES
+from support.cluster import preload
 
 _FAULTS_PER_RUN = 25
 
@@ -31,19 +32,20 @@ def main() -> int:
     options = parser.parse_args()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    preload("chaos.trainer", "flashckpt.checkpointer", "flashckpt.integrations.torchfile", "s3fs")
     totals: Counter[str] = Counter()
     violations = 0
     for seed, done in enumerate(range(0, options.faults, _FAULTS_PER_RUN), options.seed):
-        mode, faults = options.mode or MODES[seed % len(MODES)], min(_FAULTS_PER_RUN, options.faults - done)
+        setup, faults = Setup.of(seed, options.mode), min(_FAULTS_PER_RUN, options.faults - done)
         folder = Path(tempfile.mkdtemp(prefix="flashckpt-chaos-"))
         try:
-            totals += run_campaign(folder, mode=mode, storage=options.storage, seed=seed, faults=faults)
+            totals += run_campaign(folder, setup=setup, storage=options.storage, seed=seed, faults=faults)
         except Violation as violation:
             violations += 1
-            print(f"seed {seed}, {mode}: {violation}\n  The logs are in {folder}.", flush=True)
+            print(f"seed {seed}, {setup}: {violation}\n  The logs are in {folder}.", flush=True)
         else:
             shutil.rmtree(folder)
-            print(f"seed {seed}, {mode}: passed", flush=True)
+            print(f"seed {seed}, {setup}: passed", flush=True)
     for name, count in sorted(totals.items()):
         print(f"{count:6} {name.replace('_', ' ')}")
     print(f"{violations:6} violations")

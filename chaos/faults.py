@@ -1,102 +1,174 @@
-"""One launch of the job, and the faults that can strike it. Each returns whether it hit anything."""
+"""What can strike a run. Each fault returns whether it hit anything."""
 
-import random
+import json
+import os
 import signal
+import subprocess
+import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import NamedTuple
 
 import psutil
 
-from chaos.storage import Storage
-from examples.elastic.nodes import processes_of, pull_plug
-from support.cluster import Cluster, Job
+import flashckpt
+from chaos import trainer
+from chaos.oracle import Violation
+from chaos.reports import START
+from chaos.run import Run
+from support.processes import kill_all, signal_all, suspended
+
+Fault = Callable[[Run], bool]
+_LONGEST_PAUSE = 0.6
 
 
-def signal_all(processes: list[psutil.Process], number: int) -> bool:
-    hit = False
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
-            hit = True
+def _pause(run: Run) -> None:
+    time.sleep(run.chance.uniform(0.02, _LONGEST_PAUSE))
+
+
+def _some_savers(run: Run) -> list[psutil.Process]:
+    """One node's saver, or its writers, or both."""
+    found = run.nodes.savers(run.chance.choice(run.job.nodes))
+    kinds = run.chance.choice([{False}, {True}, {False, True}])
+    return [one for one in found if any("writer" in word for word in one.info["cmdline"]) in kinds]
+
+
+def kill_trainer(run: Run) -> bool:
+    run.job.may_fail = True
+    return kill_all([run.chance.choice(run.job.ranks)])
+
+
+def kill_all_trainers(run: Run) -> bool:
+    run.job.may_fail = True
+    return kill_all(run.job.ranks)
+
+
+def ask_to_stop(run: Run) -> bool:
+    return signal_all([run.chance.choice(run.job.ranks)], signal.SIGTERM)
+
+
+def pause_trainer(run: Run) -> bool:
+    with suspended([run.chance.choice(run.job.ranks)]) as hit:
+        _pause(run)
     return hit
 
 
-class Victim:
-    def __init__(
-        self, cluster: Cluster, storage: Storage, chance: random.Random, job: Job, nodes: list[str]
-    ) -> None:
-        self.job = job
-        self.nodes = nodes
-        self.trainers = [psutil.Process(process.pid) for process in job.processes]
-        self.lost: set[str] = set()
-        self._cluster = cluster
-        self._storage = storage
-        self._chance = chance
-
-    def is_over(self) -> bool:
-        return not any(process.is_alive() for process in self.job.processes)
-
-    def kill_trainer(self) -> bool:
-        return signal_all([self._chance.choice(self.trainers)], signal.SIGKILL)
-
-    def kill_all_trainers(self) -> bool:
-        return signal_all(self.trainers, signal.SIGKILL)
-
-    def pause_trainer(self) -> bool:
-        return self._pause([self._chance.choice(self.trainers)])
-
-    def ask_to_stop(self) -> bool:
-        return signal_all([self._chance.choice(self.trainers)], signal.SIGTERM)
-
-    def kill_saver(self) -> bool:
-        return signal_all(self._some_savers(), signal.SIGKILL)
-
-    def pause_saver(self) -> bool:
-        return self._pause(self._some_savers())
-
-    def lose_node(self) -> bool:
-        self.lose(self._chance.choice(self.nodes))
-        return True
-
-    def lose(self, node: str) -> None:
-        trainers = [trainer for trainer, home in zip(self.trainers, self.nodes, strict=True) if home == node]
-        signal_all(trainers, signal.SIGSTOP)
-        pull_plug(self._cluster.memory_dir(node))
-        signal_all(trainers, signal.SIGKILL)
-        self.lost.add(node)
-
-    def storage_outage(self) -> bool:
-        with self._storage.outage(self._chance):
-            time.sleep(self._chance.uniform(0.02, 1))
-        return True
-
-    def _some_savers(self) -> list[psutil.Process]:
-        """One node's saver, or its writers, or both."""
-        names = self._chance.choice([["saver"], ["saver.writer"], ["saver", "saver.writer"]])
-        found = processes_of(self._cluster.memory_dir(self._chance.choice(self.nodes)))
-        return [p for p in found if any(f"flashckpt.{name}" in (p.info["cmdline"] or ()) for name in names)]
-
-    def _pause(self, processes: list[psutil.Process]) -> bool:
-        hit = signal_all(processes, signal.SIGSTOP)
-        time.sleep(self._chance.uniform(0.05, 1))
-        signal_all(processes, signal.SIGCONT)
-        return hit
+def kill_saver(run: Run) -> bool:
+    run.job.must_flush = False
+    return signal_all(_some_savers(run), signal.SIGKILL)
 
 
-class Fault(NamedTuple):
-    strike: Callable[[Victim], bool]
-    ends_job: bool = False
-    may_raise: bool = False
-    """Whether the trainers may get an error. If not, they must carry on, or stop cleanly."""
+def pause_saver(run: Run) -> bool:
+    with suspended(_some_savers(run)) as hit:
+        _pause(run)
+    return hit
 
 
-PASSING = [Fault(Victim.pause_trainer), Fault(Victim.pause_saver), Fault(Victim.kill_saver)]
-OUTAGE = Fault(Victim.storage_outage, may_raise=True)
-FATAL = [
-    Fault(Victim.kill_trainer, ends_job=True, may_raise=True),
-    Fault(Victim.kill_all_trainers, ends_job=True, may_raise=True),
-    Fault(Victim.lose_node, ends_job=True, may_raise=True),
-]
-STOP = Fault(Victim.ask_to_stop, ends_job=True)
+def lose_node(run: Run) -> bool:
+    job, node = run.job, run.chance.choice(run.job.nodes)
+    job.may_fail, job.must_flush = True, False
+    ranks = [rank for rank, home in zip(job.ranks, job.nodes, strict=True) if home == node]
+    signal_all(ranks, signal.SIGSTOP)
+    is_alive = node in run.nodes.alive
+    run.nodes.lose(node)
+    kill_all(ranks)
+    return is_alive
+
+
+def storage_outage(run: Run) -> bool:
+    run.job.may_fail = True
+    with run.storage.outage(run.chance):
+        _pause(run)
+    return True
+
+
+def die_during_an_outage(run: Run) -> bool:
+    with run.storage.outage(run.chance):
+        time.sleep(run.chance.uniform(0, 0.1))
+        kill_all_trainers(run)
+        _pause(run)
+    return True
+
+
+def refused_save(run: Run) -> bool:
+    job, step = run.job, run.job.newest_step()
+    job.plan.refusal_request.touch()
+    job.wait_for_reports("refusing a save", "refused", after=step)
+    return any(report.stamp[1] > step for report in job.reports("refused"))
+
+
+def reader(run: Run) -> bool:
+    """An evaluator restores the newest step or an old one, on a node of the job or on its own."""
+    is_elsewhere, target = run.chance.random() < 0.3, START
+    if run.programs is trainer and run.chance.random() < 0.5:
+        target = run.chance.choice([*run.stored()] or [START])
+    node = run.nodes.add() if is_elsewhere else run.chance.choice(run.job.nodes)
+    launch = run.start(run.programs.read, [node], target)
+    launch.may_fail = target != START  # the job may delete or replace that step meanwhile
+    launch.bury()
+    if is_elsewhere:
+        run.nodes.lose(node)
+    return True
+
+
+def second_job_on_the_node(run: Run) -> bool:
+    if run.job.may_fail:  # then the second might rightly be its restart
+        return False
+    run.start(trainer.intrude, [run.chance.choice(run.job.nodes)]).bury()
+    return True
+
+
+def second_job_elsewhere(run: Run) -> bool:
+    """It becomes the job. The first is left to find that out, and then stopped or killed."""
+    first = run.job
+    first.may_fail = True
+    run.start_job(run.nodes.elsewhere())
+    run.job.wait_for_progress()
+    first.wait_for_reports("training", "saving", after=first.newest_step())
+    signal_all(first.ranks, run.chance.choice([signal.SIGTERM, signal.SIGKILL]))
+    first.bury()
+    return True
+
+
+def late_savers(run: Run) -> bool:
+    """The job dies with its savers frozen. They wake when its restart, on other nodes, is training."""
+    with suspended(run.nodes.savers(*run.job.nodes)) as hit:
+        time.sleep(run.chance.uniform(0, 0.2))
+        kill_all_trainers(run)
+        run.job.bury()
+        run.start_job(run.nodes.elsewhere())
+        for _ in range(run.chance.randint(1, 3)):
+            run.job.wait_for_progress()
+    _pause(run)
+    return hit
+
+
+def restore_an_old_step(run: Run) -> bool:
+    """The job is killed, and its restart goes back with `restore(step=...)`."""
+    kill_all_trainers(run)
+    run.job.bury()
+    run.wait_for_savers()
+    target = run.chance.choice([*run.stored()] or [START])
+    run.start_job(run.nodes.for_restart(), target)
+    run.job.wait_for_progress()
+    return target != START
+
+
+def rollback_command(run: Run) -> bool:
+    """Against a live job or a dead one. The step is pinned meanwhile, or retention could get there first."""
+    directory, options, _ = run.storage
+    target = run.chance.choice([*run.stored()] or [START])
+    try:
+        flashckpt.pin(directory, target[1], storage_options=options)
+    except flashckpt.CheckpointError:
+        return False
+    time.sleep(0.3)
+    if is_stored := target in run.stored():
+        run.job.may_fail, run.job.must_flush = True, False
+        command = [sys.executable, "-m", "flashckpt", "rollback", directory, str(target[1])]
+        environment = os.environ | {"FLASHCKPT_STORAGE_OPTIONS": json.dumps(options or {})}
+        if (done := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode:
+            raise Violation(f"the rollback to {target} failed with no excuse: {done.stderr}")
+        run.record_rollback(target)
+        run.job.wait_for_reports("training", "saving", after=run.job.newest_step())
+    flashckpt.unpin(directory, target[1], storage_options=options)
+    return is_stored

@@ -1,74 +1,107 @@
-"""What a restore must give, judged only from the trainers' reports and from which nodes were lost."""
+"""The guarantees, as checks of what the ranks reported and of what is stored."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
+from typing import Any
 
-from chaos.reports import Report
-
-Stamp = tuple[int, int]
-Launches = dict[int, list[str]]
-"""The node of each rank, by launch. A lost node's name is never used again."""
+from chaos.history import History
+from chaos.reports import START, Report, Stamp, loss_at
 
 
 class Violation(Exception):
     """A guarantee was broken."""
 
 
-def ranks_by_stamp(reports: Iterable[Report], *kinds: str) -> dict[Stamp, set[int]]:
-    ranks = defaultdict(set)
+def _position(reports: list[Report], launch: int, *kinds: str) -> int | None:
+    found = (at for at, report in enumerate(reports) if report.launch == launch and report.kind in kinds)
+    return next(found, None)
+
+
+def check_launch(reports: list[Report], mode: str, launch: int) -> None:
+    """Call this once the launch has ended."""
+    own = [report for report in reports if report.launch == launch]
+    if accepted := [report.stamp for report in own if report.kind == "wrongly accepted"]:
+        raise Violation(f"wrong save: {accepted[0]} should have been refused")
+    _check_one_writer(reports, launch)
+    if restores := [report for report in own if report.kind == "restored"]:
+        _check_whole(reports, restores)
+        _check_newest(reports, mode, restores[0])
+
+
+def _check_one_writer(reports: list[Report], launch: int) -> None:
+    """No save is persisted that began after a later launch had saved."""
+    is_overtaken, late = False, set()
     for report in reports:
-        if report.kind in kinds:
-            ranks[report.stamp].add(report.rank)
-    return ranks
+        if report.launch > launch:
+            is_overtaken |= report.kind in ("agreed", "persisted", "rolled back")
+        elif report.launch == launch and report.kind == "saving" and is_overtaken:
+            late.add((report.stamp, report.rank))
+        elif report.kind == "persisted" and (report.stamp, report.rank) in late:
+            raise Violation(f"two writers: {report.stamp} was persisted, though its job was overtaken")
 
 
-def staged_everywhere(reports: list[Report], launches: Launches) -> list[Stamp]:
-    staged = ranks_by_stamp(reports, "staged")
-    return [stamp for stamp, ranks in staged.items() if len(ranks) == len(launches[stamp[0]])]
-
-
-def acknowledged(reports: list[Report], launches: Launches, mode: str, launch: int) -> Stamp:
-    """The newest save that `launch` may not go back past."""
-    earlier = [report for report in reports if report.launch < launch]
-    alive = set(launches[launch])
-
-    def lost_since(stamp: Stamp) -> set[str]:
-        return {node for since in range(stamp[0], launch) for node in launches[since]} - alive
-
-    def outlives_its_nodes(stamp: Stamp, ranks: set[int]) -> bool:
-        nodes = launches[stamp[0]]
-        if mode == "ddp":  # any node that has heard from all ranks holds all of it
-            return any(nodes[rank] in alive for rank in ranks)
-        has_replicas = all(len(set(launches[since])) > 1 for since in range(stamp[0], launch))
-        return mode == "fsdp-replicas" and has_replicas and len(lost_since(stamp)) == 1
-
-    safe = [(0, 0), *ranks_by_stamp(earlier, "persisted")]
-    safe += [stamp for stamp in staged_everywhere(earlier, launches) if not lost_since(stamp)]
-    safe += [
-        stamp
-        for stamp, ranks in ranks_by_stamp(earlier, "agreed").items()
-        if outlives_its_nodes(stamp, ranks)
-    ]
-    return max(safe)
-
-
-def check_restores(reports: list[Report], launches: Launches, mode: str, launch: int) -> None:
-    restores = [report for report in reports if report.launch == launch and report.kind == "restored"]
-    if not restores:
-        return
+def _check_whole(reports: list[Report], restores: list[Report]) -> None:
+    stamp, launch = restores[0].stamp, restores[0].launch
     if len(stamps := {report.stamp for report in restores}) > 1:
         raise Violation(f"torn restore: the ranks of launch {launch} got {sorted(stamps)}")
-    stamp = restores[0].stamp
-    if stamp < (floor := acknowledged(reports, launches, mode, launch)):
-        raise Violation(
-            f"lost step: launch {launch} got (launch, step) {stamp}, but {floor} was acknowledged"
-        )
-    if stamp == (0, 0):
+    if stamp == START:
         return
     saved = {report.digest for report in reports if report.kind == "saving" and report.stamp == stamp}
+    world = max(len(report.nodes) for report in reports if report.launch == stamp[0])
     for report in restores:
-        own = (*stamp, report.rank) if report.rank < len(launches[stamp[0]]) else None
-        if saved != {report.digest} or report.own != own:
+        if saved != {report.digest} or report.own != ((*stamp, report.rank) if report.rank < world else None):
             raise Violation(
                 f"torn restore: rank {report.rank} of launch {launch} has values that {stamp} did not"
             )
+
+
+def _check_newest(reports: list[Report], mode: str, restore: Report) -> None:
+    launched = reports[start := _position(reports, restore.launch, "launched") or 0]
+    before, during = History(reports[:start], mode), History(reports[: reports.index(restore)], mode)
+    allowed = {launched.stamp} - {START} or _restorable(before, during, launched.nodes)
+    if restore.stamp not in allowed:
+        kind = "lost step" if restore.stamp < min(allowed) else "abandoned step"
+        raise Violation(
+            f"{kind}: launch {restore.launch} got (launch, step) {restore.stamp}, not in {sorted(allowed)}"
+        )
+
+
+def _restorable(before: History, during: History, nodes: list[str]) -> set[Stamp]:
+    """What was acknowledged before the launch began, or anything that descends from it."""
+    allowed: set[Stamp] = set()
+    for writer in sorted(during.possible_writers(before.last_writer()), reverse=True):
+        lineage = during.lineage(writer)
+        safe = before.safe(lineage, nodes)
+        allowed.update(lineage[: lineage.index(safe) + 1])
+        if safe[0] == writer:
+            break
+    return allowed
+
+
+def check_stored(history: History, retention: Mapping[str, Any], stored: Mapping[Stamp, bool]) -> None:
+    """`stored` says of each stored save whether it is marked as abandoned."""
+    if refused := stored.keys() - history.stamps("saving"):
+        raise Violation(f"wrong save: {sorted(refused)} are stored, though they were refused")
+    writer = history.last_writer()
+    if history.possible_writers(writer) != {writer}:
+        return
+    lineage = history.lineage(writer)
+    if wrong := [stamp for stamp, is_abandoned in stored.items() if is_abandoned == (stamp in lineage)]:
+        raise Violation(f"abandoned step: {wrong} have the wrong mark, among {dict(stored)}")
+    live = [stamp for stamp in lineage if stamp in stored]
+    expected = {stamp for stamp in history.stamps("persisted") if stamp[0] == writer}
+    # A step that was just returned to was stored then, whoever saved it.
+    returned_to = [history.targets[launch] for launch in (writer - 1, writer) if launch in history.targets]
+    expected |= {stamp for stamp in returned_to if stamp == history.bases[writer]}
+    for stamp in expected - stored.keys():
+        if _is_kept(stamp, live, retention):
+            raise Violation(f"lost step: {retention} should keep {stamp}, but {dict(stored)} are stored")
+
+
+def _is_kept(stamp: Stamp, live: list[Stamp], retention: Mapping[str, Any]) -> bool:
+    """Whether retention must keep a save beside those that are stored."""
+    step, every = stamp[1], retention.get("keep_every")
+    if not retention or sum(other[1] > step for other in live) < retention.get("keep_last", 1):
+        return True
+    if every and step % every == 0:
+        return True
+    return sum(loss_at(other) <= loss_at(stamp) for other in live) < retention.get("keep_best", 0)

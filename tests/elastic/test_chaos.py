@@ -3,43 +3,83 @@
 import pytest
 
 from chaos.campaign import run_campaign
-from chaos.oracle import Violation, check_restores
-from chaos.reports import Report
+from chaos.history import History
+from chaos.oracle import Violation, check_launch, check_stored
+from chaos.reports import START, Report, Setup
 
 
-@pytest.mark.parametrize(("mode", "seed"), [("ddp", 0), ("fsdp-replicas", 2)])
-def test_a_few_random_faults(tmp_path, mode, seed):
-    counts = run_campaign(tmp_path, mode=mode, storage="disk", seed=seed, faults=6)
+@pytest.mark.parametrize(("seed", "faults"), [(0, 8), (2, 8), (7, 4)])
+def test_a_few_random_faults(tmp_path, seed, faults):
+    counts = run_campaign(tmp_path, setup=Setup.of(seed), storage="disk", seed=seed, faults=faults)
     assert any(name.startswith("restores checked") for name in counts)
 
 
-def history(acknowledgement, *restored):
-    """Two ranks save steps 1 and 2, and the next launch restores these steps with these digests."""
-    reports = [
-        Report(kind, 0, 1, rank, (1, step), f"digest {step}")
-        for step, kinds in ((1, ["saving", "persisted"]), (2, ["saving", acknowledgement]))
-        for kind in kinds
-        for rank in (0, 1)
+def launch(number, nodes, restored=START, values=None):
+    """A launch of two ranks. `values` is the save whose values rank 1 has, if it is not `restored`."""
+    stamps = [restored, values or restored]
+    return [Report("launched", 0, number, nodes=list(nodes))] + [
+        Report("restored", 0, number, rank, restored, f"digest {stamp}", (*restored, rank))
+        for rank, stamp in enumerate(stamps)
     ]
-    return reports + [
-        Report("restored", 0, 2, rank, (1, step), f"digest {digest}", (1, step, rank))
-        for rank, (step, digest) in enumerate(restored)
-    ]
+
+
+def save(stamp, outcome):
+    kinds = ("saving", outcome)
+    return [Report(kind, 0, stamp[0], rank, stamp, f"digest {stamp}") for kind in kinds for rank in (0, 1)]
+
+
+def two_saves(outcome="persisted"):
+    return launch(1, "ab") + save((1, 1), "persisted") + save((1, 2), outcome)
+
+
+WENT_BACK = two_saves() + launch(2, "ab", (1, 1)) + save((2, 2), "persisted")
+ROLLED_BACK = [*two_saves(), Report("rolled back", 0, 2, stamp=(1, 1))]
 
 
 @pytest.mark.parametrize(
-    ("mode", "nodes", "reports", "complaint"),
+    ("mode", "before", "nodes", "right", "wrong", "complaint"),
     [
-        ("ddp", "ab", history("staged", (2, 2), (1, 1)), "torn"),
-        ("ddp", "ab", history("staged", (2, 2), (2, 1)), "torn"),
-        ("fsdp", "ab", history("staged", (1, 1), (1, 1)), "lost"),
-        ("ddp", "ac", history("agreed", (1, 1), (1, 1)), "lost"),
-        ("fsdp-replicas", "ac", history("agreed", (1, 1), (1, 1)), "lost"),
-        ("fsdp", "cd", history("persisted", (1, 1), (1, 1)), "lost"),
+        ("fsdp", two_saves("staged"), "ab", (1, 2), (1, 1), "lost"),
+        ("ddp", two_saves("agreed"), "ac", (1, 2), (1, 1), "lost"),
+        ("fsdp-replicas", two_saves("agreed"), "ac", (1, 2), (1, 1), "lost"),
+        ("fsdp", two_saves("agreed"), "ac", (1, 1), START, "lost"),
+        ("fsdp", two_saves(), "cd", (1, 2), (1, 1), "lost"),
+        ("ddp", WENT_BACK, "cd", (2, 2), (1, 2), "lost"),
+        ("ddp", ROLLED_BACK, "ab", (1, 1), (1, 2), "abandoned"),
     ],
 )
-def test_the_oracle_objects(mode, nodes, reports, complaint):
-    launches = {1: ["a", "b"], 2: list(nodes)}
-    check_restores(history("persisted", (2, 2), (2, 2)), launches, mode, 2)
+def test_the_oracle_objects_to_the_wrong_step(mode, before, nodes, right, wrong, complaint):
+    check_launch(before + launch(3, nodes, right), mode, 3)
     with pytest.raises(Violation, match=complaint):
-        check_restores(reports, launches, mode, 2)
+        check_launch(before + launch(3, nodes, wrong), mode, 3)
+
+
+@pytest.mark.parametrize(
+    ("reports", "number", "complaint"),
+    [
+        (two_saves() + launch(2, "ab", (1, 2), values=(1, 1)), 2, "torn"),
+        (two_saves() + launch(2, "ab", (1, 2))[:2] + launch(2, "ab", (1, 1))[2:], 2, "torn"),
+        (WENT_BACK + save((1, 3), "persisted"), 1, "two writers"),
+        (ROLLED_BACK + save((1, 3), "persisted"), 1, "two writers"),
+        (two_saves("wrongly accepted"), 1, "wrong save"),
+    ],
+)
+def test_the_oracle_objects_to_what_a_launch_did(reports, number, complaint):
+    with pytest.raises(Violation, match=complaint):
+        check_launch(reports, "ddp", number)
+
+
+@pytest.mark.parametrize(
+    ("retention", "stored", "complaint"),
+    [
+        ({}, {(1, 1): False, (1, 2): False}, "wrong mark"),
+        ({}, {(1, 1): True, (1, 2): True}, "wrong mark"),
+        ({"keep_last": 1}, {(1, 2): True}, "lost"),
+        ({}, {(1, 1): False, (1, 3): True}, "refused"),
+    ],
+)
+def test_the_oracle_objects_to_what_is_stored(retention, stored, complaint):
+    history = History(ROLLED_BACK, "ddp")
+    check_stored(history, retention, {(1, 1): False, (1, 2): True})
+    with pytest.raises(Violation, match=complaint):
+        check_stored(history, retention, stored)

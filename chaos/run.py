@@ -1,0 +1,102 @@
+"""One training run: its launches, its nodes and its directory."""
+
+import itertools
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import flashckpt
+from chaos import file_trainer, oracle, trainer
+from chaos.history import History
+from chaos.launch import Launch
+from chaos.nodes import Nodes
+from chaos.oracle import Violation
+from chaos.reports import START, Plan, Report, Setup, Stamp
+from chaos.storage import Storage
+from flashckpt.storage import catalog
+from flashckpt.storage.backends import open_store
+from flashckpt.storage.verify import verify_commit
+from support.cluster import Cluster
+from support.journal import Journal
+
+_RELISTINGS = 5
+
+
+class Run:
+    job: Launch
+    """The launch that trains, or that did so last."""
+
+    def __init__(self, folder: Path, cluster: Cluster, storage: Storage, setup: Setup, seed: int) -> None:
+        self.storage, self.setup = storage, setup
+        self.counts: Counter[str] = Counter()
+        """The faults that hit, and the checks that passed."""
+        self.chance = random.Random(seed)
+        self.nodes = Nodes(cluster, setup, self.chance)
+        self.programs = file_trainer if setup.mode == "async_save" else trainer
+        self._cluster = cluster
+        self._journal = Journal(folder / "reports.jsonl", Report)
+        self._numbers = itertools.count(1)
+
+    def start(self, program: Callable[[Plan], None], nodes: list[str], back_to: Stamp = START) -> Launch:
+        """Returns once every rank is about to restore."""
+        directory, options, _ = self.storage
+        persist_every = self.chance.choice([1, 3, 1000])
+        number, step = next(self._numbers), back_to[1] or None
+        plan = Plan(number, self.setup, directory, options, self._journal.path, persist_every, step)
+        # What a live job has in memory may be overwritten at any moment, so others cannot count on it.
+        holders = nodes if program is self.programs.train else []
+        self._journal.record("launched", launch=number, stamp=back_to, nodes=holders)
+        launch = Launch(
+            plan, self._cluster.start(program, plan, nodes=nodes), nodes, self._journal, self.counts
+        )
+        launch.note(f"{program.__name__} on {nodes}, with {persist_every=} and {step=}")
+        launch.wait("starting", lambda: len(launch.reports("ready")) == len(nodes) or launch.is_over())
+        return launch
+
+    def start_job(self, nodes: list[str], back_to: Stamp = START) -> None:
+        self.job = self.start(self.programs.train, nodes, back_to)
+
+    def record_rollback(self, target: Stamp) -> None:
+        self._journal.record("rolled back", launch=next(self._numbers), stamp=target)
+
+    def history(self) -> History:
+        return History(self._journal.read(), self.setup.mode)
+
+    def stored(self) -> dict[Stamp, bool]:
+        """The stored saves in the order saved, and whether each is abandoned."""
+        steps = flashckpt.steps(self.storage.directory, storage_options=self.storage.options)
+        return {(int(one.metrics["launch"]), one.step): one.abandoned for one in steps}
+
+    def wait_for_savers(self) -> None:
+        time.sleep(0.1)  # for them to notice a death
+        self.job.wait("being flushed", lambda: not self.nodes.are_flushing(), pause=0.1)
+
+    def check_flush(self) -> None:
+        """What every rank of the dead job has staged must reach storage with no help."""
+        staged = [stamp for stamp in self.history().staged_everywhere() if stamp[0] == self.job.plan.launch]
+        if staged:
+            newest = max(staged)
+            self.job.wait(
+                f"flushing {newest}", lambda: max(self.stored(), default=START) >= newest, pause=0.1
+            )
+            self.counts["flushes checked"] += 1
+
+    def check_stored(self) -> None:
+        for left in reversed(range(_RELISTINGS)):
+            try:
+                oracle.check_stored(self.history(), self.setup.retention, self.stored())
+            except Violation:
+                if not left:
+                    raise
+                time.sleep(0.5)  # a listing is not atomic, and a saver may be at work
+            else:
+                self.counts["directories checked"] += 1
+                return
+
+    def verify(self) -> None:
+        store = open_store(self.storage.directory, self.storage.options)
+        for commit in catalog.current_commits(catalog.all_files(store)):
+            if problems := verify_commit(store, commit):
+                raise Violation(f"damaged checkpoint: {problems}")
