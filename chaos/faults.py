@@ -13,7 +13,7 @@ import psutil
 import flashckpt
 from chaos import trainer
 from chaos.oracle import Violation
-from chaos.reports import START
+from chaos.reports import START, Stamp
 from chaos.run import Run
 from support.processes import kill_all, signal_all, suspended
 
@@ -30,6 +30,12 @@ def _some_savers(run: Run) -> list[psutil.Process]:
     found = run.nodes.savers(run.chance.choice(run.job.nodes))
     kinds = run.chance.choice([{False}, {True}, {False, True}])
     return [one for one in found if any("writer" in word for word in one.info["cmdline"]) in kinds]
+
+
+def _some_step(run: Run, *, abandoned_too: bool) -> Stamp:
+    """A stored one, or `START`. An abandoned one stays as it is only while nothing is being stored."""
+    stored = [stamp for stamp, is_abandoned in run.stored().items() if abandoned_too or not is_abandoned]
+    return run.chance.choice(stored or [START])
 
 
 def kill_trainer(run: Run) -> bool:
@@ -100,10 +106,10 @@ def reader(run: Run) -> bool:
     """An evaluator restores the newest step or an old one, on a node of the job or on its own."""
     is_elsewhere, target = run.chance.random() < 0.3, START
     if run.programs is trainer and run.chance.random() < 0.5:
-        target = run.chance.choice([*run.stored()] or [START])
+        target = _some_step(run, abandoned_too=False)
     node = run.nodes.add() if is_elsewhere else run.chance.choice(run.job.nodes)
     launch = run.start(run.programs.read, [node], target)
-    launch.may_fail = target != START  # the job may delete or replace that step meanwhile
+    launch.may_fail = target != START  # the job may delete that step meanwhile
     launch.bury()
     if is_elsewhere:
         run.nodes.lose(node)
@@ -147,7 +153,7 @@ def restore_an_old_step(run: Run) -> bool:
     kill_all_trainers(run)
     run.job.bury()
     run.wait_for_savers()
-    target = run.chance.choice([*run.stored()] or [START])
+    target = _some_step(run, abandoned_too=True)
     run.start_job(run.nodes.for_restart(), target)
     run.job.wait_for_progress()
     return target != START
@@ -156,7 +162,9 @@ def restore_an_old_step(run: Run) -> bool:
 def rollback_command(run: Run) -> bool:
     """Against a live job or a dead one. The step is pinned meanwhile, or retention could get there first."""
     directory, options, _ = run.storage
-    target = run.chance.choice([*run.stored()] or [START])
+    if is_quiet := run.job.is_over() and run.chance.random() < 0.5:
+        run.wait_for_savers()
+    target = _some_step(run, abandoned_too=is_quiet)
     try:
         flashckpt.pin(directory, target[1], storage_options=options)
     except flashckpt.CheckpointError:

@@ -12,6 +12,7 @@ import flashckpt
 from chaos import oracle
 from chaos.oracle import Violation
 from chaos.reports import DUMP_STACKS, Plan, Report
+from flashckpt.errors import CheckpointError, SharedMemoryError
 from support.cluster import Job
 from support.journal import Journal
 from support.processes import is_running, kill_all, signal_all
@@ -78,11 +79,7 @@ class Launch:
         self.wait("ending", has_ended)
         for rank, outcome in enumerate(self._job.outcomes()):
             self.note(f"rank {rank} ended: {outcome!r}")
-            # torch's own collectives raise RuntimeError when a rank is gone, and sometimes abort.
-            is_excusable = isinstance(outcome, flashckpt.CheckpointError | RuntimeError | FileNotFoundError)
-            if outcome and not (
-                self.may_fail and (is_excusable or outcome in (signal.SIGKILL, signal.SIGABRT))
-            ):
+            if outcome and not (self.may_fail and self._is_excusable(outcome)):
                 notes = "".join(getattr(outcome, "__notes__", ()))
                 raise Violation(
                     f"rank {rank} of launch {self.plan.launch} failed with no excuse: {outcome!r} {notes}"
@@ -91,6 +88,14 @@ class Launch:
         self._counts.update(
             f"restores checked, from {one.source}" for one in self.reports("restored") if one.source
         )
+
+    def _is_excusable(self, outcome: object) -> bool:
+        if isinstance(outcome, FileNotFoundError):  # as from torch.save, while the folder is away
+            return self.plan.setup.mode == "async_save"
+        if isinstance(outcome, CheckpointError):  # room for two snapshots is enough after any fault
+            return not isinstance(outcome, SharedMemoryError)
+        # torch's own collectives raise RuntimeError when a rank is gone, and sometimes abort.
+        return isinstance(outcome, RuntimeError) or outcome in (signal.SIGKILL, signal.SIGABRT)
 
     def _end_stuck_ranks(self) -> None:
         """A gloo collective can miss a peer's death until its timeout. That is no hang of flashckpt's."""

@@ -77,13 +77,16 @@ def _restorable(before: History, during: History, nodes: list[str]) -> set[Stamp
     return allowed
 
 
-def check_stored(history: History, retention: Mapping[str, Any], stored: Mapping[Stamp, bool]) -> None:
-    """`stored` says of each stored save whether it is marked as abandoned."""
+def check_stored(history: History, retention: Mapping[str, Any], stored: Mapping[Stamp, bool]) -> bool:
+    """`stored` says of each stored save whether it is marked as abandoned.
+
+    False if the reports leave open which launch changed history last, so that little could be checked.
+    """
     if refused := stored.keys() - history.stamps("saving"):
         raise Violation(f"wrong save: {sorted(refused)} are stored, though they were refused")
     writer = history.last_writer()
     if history.possible_writers(writer) != {writer}:
-        return
+        return False
     lineage = history.lineage(writer)
     if wrong := [stamp for stamp, is_abandoned in stored.items() if is_abandoned == (stamp in lineage)]:
         raise Violation(f"abandoned step: {wrong} have the wrong mark, among {dict(stored)}")
@@ -95,6 +98,7 @@ def check_stored(history: History, retention: Mapping[str, Any], stored: Mapping
     for stamp in expected - stored.keys():
         if _is_kept(stamp, live, retention):
             raise Violation(f"lost step: {retention} should keep {stamp}, but {dict(stored)} are stored")
+    return True
 
 
 def _is_kept(stamp: Stamp, live: list[Stamp], retention: Mapping[str, Any]) -> bool:

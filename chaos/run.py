@@ -86,13 +86,13 @@ class Run:
     def check_stored(self) -> None:
         for left in reversed(range(_RELISTINGS)):
             try:
-                oracle.check_stored(self.history(), self.setup.retention, self.stored())
+                is_checked = oracle.check_stored(self.history(), self.setup.retention, self.stored())
             except Violation:
                 if not left:
                     raise
                 time.sleep(0.5)  # a listing is not atomic, and a saver may be at work
             else:
-                self.counts["directories checked"] += 1
+                self.counts["directories checked"] += is_checked
                 return
 
     def verify(self) -> None:
