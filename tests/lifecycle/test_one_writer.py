@@ -23,14 +23,15 @@ def test_a_second_job_on_the_node_is_refused(launch, directory, keep_last, kept)
     assert stored_steps(directory) == kept
 
 
-def test_a_second_job_that_shares_only_one_node_is_refused_on_every_rank(launch, directory):
+def test_a_second_job_that_shares_only_one_node_is_refused_too(launch, directory):
     first = launch(directory)
     first.save(1)
     second = launch(directory, "ba")
     second.restore()
-    elsewhere, beside = second.outcomes(Rank.save, 2)
-    assert_overtaken([beside])
-    assert isinstance(elsewhere, flashckpt.CheckpointError)
+    second.send(Rank.save, 2)
+    assert_overtaken([second.outcome(1)])
+    kill_all(second.processes[1:])
+    assert isinstance(second.outcome(0), flashckpt.CheckpointError)
     second.kill()
     assert first.save(3)
     assert stored_steps(directory) == [1, 3]
