@@ -18,8 +18,23 @@ from flashckpt.restore.build import (
 )
 from flashckpt.restore.pairing import Pairing
 from flashckpt.restore.view import ABSENT
-from flashckpt.state.optimizers import PARAMETERS, PARTITIONED, ParameterNames, local_optimizer, parameters_of
-from flashckpt.state.shards import Shard, empty_shard_like, is_dtensor, local_part, memory_key
+from flashckpt.state.optimizers import (
+    LOCAL_PIECE,
+    PARAMETERS,
+    PARTITIONED,
+    ParameterNames,
+    local_optimizer,
+    parameters_of,
+)
+from flashckpt.state.shards import (
+    Shard,
+    dtensor_type,
+    empty_shard_like,
+    is_dtensor,
+    local_part,
+    memory_key,
+    region_of,
+)
 from flashckpt.state.types import BY_NAME, TENSOR_TYPES
 from flashckpt.state.values import TORCH_DTYPES, children_of, decode_keys, descendants
 
@@ -195,7 +210,9 @@ class OptimizerMatch:
 
     def _moment(self, name: str, parameter: Tensor, live: Any) -> Any:
         match = self._match
-        if (branch := match.view.branch(name)) and BY_NAME.get(branch.type) in TENSOR_TYPES:
+        if (branch := match.view.branch(name)) and LOCAL_PIECE in branch.keys:
+            return self._uncut_moment(name, parameter)
+        if branch and BY_NAME.get(branch.type) in TENSOR_TYPES:
             value = match.build(name, live, on_device(local_part(parameter).device))
             if self._is_cast(parameter):
                 return when_ready(lambda parts: parts[0].to(parameter.dtype), [value])
@@ -206,6 +223,20 @@ class OptimizerMatch:
             live = shard.beside(live)
         value = match.build(name, live, self._allocator(name, parameter))
         return value.tensor if type(value) is Shard else value
+
+    def _uncut_moment(self, name: str, parameter: Any) -> Any:
+        match = self._match
+        is_comparable = is_dtensor(parameter) and match.view.world == match.view.snapshot.world
+        if not is_comparable or match.build(child_name(name, "region")) != region_of(parameter)[:2]:
+            match.mismatched.append(
+                f"{name}: quantized state, which loads only into the sharding that saved it. "
+                "Use that sharding, or leave the optimizer out with keys=."
+            )
+            return None
+        piece = self._moment(child_name(name, LOCAL_PIECE), parameter, ABSENT)
+        cut = {"shape": parameter.shape, "stride": parameter.stride(), "run_check": False}
+        place = parameter.device_mesh, parameter.placements
+        return when_ready(lambda ready: dtensor_type().from_local(ready[0], *place, **cut), [piece])
 
     def _is_cast(self, parameter: Tensor) -> bool:
         """Whether state takes its parameter's dtype, as in torch's loading.

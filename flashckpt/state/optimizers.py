@@ -24,6 +24,9 @@ PARTITIONED = "partitioned"
 PARAMETERS = "parameters"
 """Holds the values of a stored optimizer's parameters that are in no module of the state."""
 
+LOCAL_PIECE = "local piece"
+"""Holds a rank's piece of a DTensor of optimizer state, if it is a tensor subclass and so cannot be cut."""
+
 ParameterKey = str | int
 ModuleEntries = tuple[str, tuple[str, ...], list[int]]
 """A module's name in the state, the keys of its values, and their ids."""

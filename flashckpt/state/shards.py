@@ -66,7 +66,7 @@ class Region(NamedTuple):
 
 
 # A class whose module nobody has imported has no instances, and importing these takes long.
-def dtensor_type() -> type | None:
+def dtensor_type() -> Any:
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 

@@ -16,6 +16,7 @@ from flashckpt.state import values
 from flashckpt.state.containers import Unstorable, is_stateful
 from flashckpt.state.modules import ModuleView, view_of
 from flashckpt.state.optimizers import (
+    LOCAL_PIECE,
     PARAMETERS,
     PARTITIONED,
     ModuleEntries,
@@ -29,7 +30,16 @@ from flashckpt.state.optimizers import (
 )
 from flashckpt.state.refusals import check_module, check_object, refusal
 from flashckpt.state.rng import RNG
-from flashckpt.state.shards import Shard, dtensor_type, is_sharded, local_part, memory_key, placement_of
+from flashckpt.state.shards import (
+    Shard,
+    dtensor_type,
+    is_dtensor,
+    is_sharded,
+    local_part,
+    memory_key,
+    placement_of,
+    region_of,
+)
 from flashckpt.state.tensors import are_dense
 from flashckpt.state.trainable import Trainable, module_of
 from flashckpt.state.types import BY_CLASS, SINGLE, type_of
@@ -107,6 +117,8 @@ class Flat:
         self._generators: list[tuple[str, RNG]] = []
         self._cut_by_hand: dict[int, Shard] = {}
         self._code: values.Code = {}
+        self._optimizer_state: tuple[str, ...] = ()
+        """The prefix of the names in the state of the optimizer that is being walked."""
         self._is_distributed = dist.is_available() and dist.is_initialized()
         check_is_state(state)
         self._container(ROOT, state if type(state) in _NO_TENSORS else dict(state), 0)
@@ -183,6 +195,8 @@ class Flat:
         self.views.code |= found
 
     def _container(self, name: str, container: Any, depth: int) -> None:
+        if is_dtensor(container) and name.startswith(self._optimizer_state):
+            container = {LOCAL_PIECE: local_part(container), "region": region_of(container)[:2]}
         entry = type_of(container)
         if not entry or entry.form == "value" or is_sharded(container):
             entry = SINGLE
@@ -258,12 +272,16 @@ class Flat:
     def _take_tensor(self, parent: str, key: Any, value: Any) -> str:
         if is_sharded(value):
             if type_of(local := local_part(value)):
+                if is_dtensor(value) and parent.startswith(self._optimizer_state):
+                    return OTHER
                 error = Unstorable("a shard whose piece is no dense tensor", "Save plain tensors.")
                 raise refusal(child_name(parent, key), error)
             if type(value) is Shard:
                 self._cut_by_hand[memory_key(local)] = value
             self.sharded[len(self.tensors)] = value
             value = local
+        elif isinstance(value, Tensor) and hasattr(value, "wait"):  # a collective's result, still in flight
+            value = value.wait()
         if isinstance(value, Tensor) and not type_of(value):
             self.tensors.append(value)
             return TENSOR
@@ -317,6 +335,7 @@ class Flat:
             parts[PARAMETERS] = _Branching("dict", loose)
             if self._cut_by_hand:
                 self._follow_shards(loose, state)
+        self._optimizer_state = (f"{name}/state/",)
         self._visit(name, _Branching("optimizer", parts), depth)
 
     def _follow_shards(self, parameters: dict[Any, Any], state: dict[Any, Any]) -> None:

@@ -8,8 +8,11 @@ import torch
 from torch import nn
 
 import flashckpt
+from flashckpt.errors import StateError
+from support.states import assert_same
 from tests.states.differential import beyond_torch, check_kinds, fit
 from tests.states.test_torch_kinds import in_order
+from tests.states.test_trainable import sharded
 
 pytestmark = pytest.mark.libraries
 
@@ -218,6 +221,33 @@ KINDS = [
     pydantic_config,
     transformers_config_and_arguments,
 ]
+
+
+@torch.compiler.set_stance("force_eager")
+def train_sharded_with_8_bit_adam(directory, last_step):
+    from torchao.optim import AdamW8bit
+
+    torch.manual_seed(0)
+    model = sharded(nn.Linear(64, 384, bias=False))
+    state = {"model": model, "optimizer": AdamW8bit(model.parameters())}
+    with flashckpt.Checkpointer(directory) as ckpt:
+        restored = ckpt.restore(state)
+        for step in range(restored.step + 1 if restored else 1, last_step + 1):
+            torch.manual_seed(step)
+            fit(model, state["optimizer"], 64)
+            ckpt.save(step, state)
+    return model.weight.full_tensor().detach()
+
+
+def resume_sharded(directory, unbroken):
+    train_sharded_with_8_bit_adam(directory, 2)
+    assert_same(train_sharded_with_8_bit_adam(directory, 4), train_sharded_with_8_bit_adam(unbroken, 4))
+
+
+def test_sharded_8_bit_state_resumes_only_as_it_was_cut(cluster, directory, tmp_path):
+    cluster.run(resume_sharded, directory, tmp_path / "unbroken", nodes="aa")
+    with pytest.raises(StateError, match="only into the sharding that saved it"):
+        cluster.run(train_sharded_with_8_bit_adam, directory, 5, nodes="a")
 
 
 def test_they_resume_from_memory_and_from_storage(cluster, tmp_path):
