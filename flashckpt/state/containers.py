@@ -51,11 +51,10 @@ class Type:
 
 
 def is_stateful(value: Any) -> bool:
-    return (
-        callable(getattr(value, "state_dict", None))
-        and callable(getattr(value, "load_state_dict", None))
-        and not isinstance(value, type)
-    )
+    try:
+        return callable(value.state_dict) and callable(value.load_state_dict) and not isinstance(value, type)
+    except (AttributeError, KeyError):  # a dict whose items are its attributes may raise either
+        return False
 
 
 def itself(value: Any) -> Any:

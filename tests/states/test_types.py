@@ -78,7 +78,7 @@ class Attributes(dict):
 
 
 class Output(OrderedDict):
-    pass
+    __getattr__ = dict.__getitem__
 
 
 class History(list):
