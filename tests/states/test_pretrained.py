@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import flashckpt
 from flashckpt.errors import StateError
@@ -53,6 +54,17 @@ def test_the_outputs_are_those_of_from_pretrained(name, class_name, inputs, miss
     assert flashckpt.warm_start(model, folder).missing == missing
     assert_same(torch.get_rng_state(), generator)
     assert_same(model(**inputs)[0], type(model).from_pretrained(folder)(**inputs)[0])
+
+
+def test_experts_that_from_pretrained_fuses_are_fused(tmp_path):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    config = MixtralConfig(vocab_size=9, hidden_size=64, intermediate_size=4, num_hidden_layers=1)
+    saved, model = (MixtralForCausalLM(config) for _ in range(2))
+    saved.save_pretrained(tmp_path)
+    assert load_file(tmp_path / "model.safetensors").keys() != model.state_dict().keys()
+    assert flashckpt.warm_start(model, tmp_path) == ([], [])
+    assert_same(frozen(model), frozen(saved))
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,22 @@ def test_sharding_makes_no_difference(cluster, directory):
         assert ckpt.restore(make()[1]).step == 2
 
 
+def resume_replicated(directory, step):
+    model, state = make(head=step, wrap=nn.parallel.DistributedDataParallel)
+    with flashckpt.Checkpointer(directory) as ckpt:
+        ckpt.restore(state)
+        before = frozen(model)
+        train_step(state | {"model": model}, dist.get_rank())
+        ckpt.save(step, state)
+    return before, frozen(model)
+
+
+def test_replicas_resume_at_another_size(cluster, directory):
+    (_, trained), _ = cluster.run(resume_replicated, directory, 1, nodes="aa")
+    assert set(flashckpt.read(directory)["model"]) == ALWAYS
+    assert_same(cluster.run(resume_replicated, directory, 2, nodes="a")[0][0], trained)
+
+
 @given(st.sampled_from([torch.bool, torch.bfloat16, torch.float64, torch.complex64]), st.data())
 def test_the_checksums_of_boxes_add_up_and_depend_on_every_element_and_its_place(dtype, data):
     whole = (torch.arange(24.0).view(2, 3, 4) % 5).to(dtype)
