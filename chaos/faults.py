@@ -109,7 +109,8 @@ def reader(run: Run) -> bool:
         target = _some_step(run, abandoned_too=False)
     node = run.nodes.add() if is_elsewhere else run.chance.choice(run.job.nodes)
     launch = run.start(run.programs.read, [node], target)
-    launch.may_fail = target != START  # the job may delete that step meanwhile
+    # The job may delete that step meanwhile, or replace its file faster than a blob store can send it.
+    launch.may_fail = target != START or (run.programs is not trainer and bool(run.storage.options))
     launch.bury()
     if is_elsewhere:
         run.nodes.lose(node)

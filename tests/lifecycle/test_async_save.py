@@ -1,6 +1,7 @@
 """`async_save` keeps a copy on disk, and meets outages and crashes as `Checkpointer` does."""
 
 import io
+import itertools
 import os
 import re
 import shutil
@@ -121,3 +122,20 @@ def test_fresh_credentials_for_each_save_are_used_and_leak_nothing(cluster, s3):
     ]
     assert list(dict.fromkeys(used)) == [options["key"] for options in all_options]
     assert stored_step(s3) == 3
+
+
+@pytest.mark.parametrize(("kind", "block_option"), [("s3", "default_block_size"), ("az", "blocksize")])
+def test_a_file_that_is_replaced_while_it_is_loaded_is_no_mixture(make_place, kind, block_option):
+    def put(step):
+        torch.save([torch.full((1 << 16,), float(step)) for _ in range(8)], file := io.BytesIO())
+        place.put("last.pt", file.getvalue())
+
+    def replace_halfway(request):
+        if request.method == "GET" and "last.pt" in request.target and next(reads) == 5:
+            put(2)
+
+    place, reads = make_place(kind), itertools.count()
+    put(1)
+    place.proxy.fault = replace_halfway
+    loaded = flashckpt.load(f"{place.url}/last.pt", storage_options=place.options | {block_option: 1 << 16})
+    assert torch.cat(loaded).unique().tolist() == [2]

@@ -5,15 +5,16 @@ import errno
 import os
 import pickle
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import IO, Any
 
 import torch
 
 from flashckpt.capture.fence import fence, install_fence
 from flashckpt.collector import collector_paused
-from flashckpt.errors import UsageError
+from flashckpt.errors import StorageError, UsageError
 from flashckpt.integrations.torchfile import audit, pickling
 from flashckpt.pipeline.engine import Save
 from flashckpt.pipeline.exiting import at_exit
@@ -29,6 +30,8 @@ from flashckpt.storage.store import (
     is_local,
     split_location,
 )
+
+_LOAD_TRIES = 5
 
 _run: FileRun | None = None
 _lock = threading.RLock()
@@ -97,11 +100,32 @@ def load(
     finish_for_dead([location], storage_options)
     if is_local(location):
         return torch.load(location, map_location, **torch_options)
+    return _load_url(
+        location, storage_options, partial(torch.load, map_location=map_location, **torch_options)
+    )
+
+
+def _load_url(url: str, storage_options: StorageOptions, load_file: Callable[[IO[bytes]], Any]) -> Any:
+    """It is read in ranges, so one that is replaced meanwhile would load as a mixture of two files."""
     import fsspec  # slow to import
 
-    system, path = fsspec.url_to_fs(location, **(storage_options or {}) | {"use_listings_cache": False})
-    with system.open(path, "rb") as file:
-        return torch.load(file, map_location, **torch_options)
+    system, path = fsspec.url_to_fs(url, **(storage_options or {}) | {"use_listings_cache": False})
+
+    def version() -> list[Any]:
+        return list(map(system.info(path).get, ("size", "mtime", "etag", "ETag")))
+
+    for _ in range(_LOAD_TRIES):
+        before = version()
+        try:
+            with system.open(path, "rb") as file:
+                loaded = load_file(file)
+        except Exception:
+            if version() == before:
+                raise
+        else:
+            if version() == before:
+                return loaded
+    raise StorageError(f"{url} is replaced faster than it can be loaded. Save each file under a new name.")
 
 
 def wait(timeout: float | None = None) -> None:
