@@ -210,7 +210,12 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._run.close(together=not _is_failure(error))
+        try:
+            if isinstance(error, StateError):  # a value was refused, and all else is well
+                with suppress(TimeoutError):
+                    self._run.engine.wait_stored(PATIENCE_SECONDS)
+        finally:
+            self._run.close(together=not _is_failure(error))
 
     def _origin(self, step: Step) -> Origin:
         self._run.check_open()

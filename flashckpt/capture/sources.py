@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flashckpt.format.schema import MOST_DIMENSIONS
 from flashckpt.state.containers import Unstorable
 from flashckpt.state.values import DTYPE_NAMES
 from flashckpt.state.walk import Flat, refusal
@@ -22,6 +23,8 @@ def _flaw(tensor: Tensor) -> str | None:
         return "a sparse or nested tensor"
     if tensor.dtype not in DTYPE_NAMES:
         return f"a tensor of {tensor.dtype}"
+    if tensor.dim() > MOST_DIMENSIONS:
+        return f"a tensor of more than {MOST_DIMENSIONS} dimensions"
     if tensor.numel() and not tensor.data_ptr():
         return "a tensor with no data (on the meta device, or freed)"
     return None
@@ -66,8 +69,10 @@ class Sources:
         )
 
     def check(self, flat: Flat) -> None:
-        if not set(self.dtypes) <= DTYPE_NAMES.keys() or any(
-            shape.numel() for shape in compress(self.shapes, map(not_, self.addresses))
+        if (
+            not set(self.dtypes) <= DTYPE_NAMES.keys()
+            or max(map(len, self.shapes), default=0) > MOST_DIMENSIONS
+            or any(shape.numel() for shape in compress(self.shapes, map(not_, self.addresses)))
         ):
             _refuse_flawed(flat)
 

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+MOST_DIMENSIONS = 64
+
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
-Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
+Shape = Annotated[tuple[Count, ...], Meta(max_length=MOST_DIMENSIONS)]
 Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,32}\Z")]
 Kind = Literal["replicated", "sharded", "rank", "buffer"]
 

@@ -4,11 +4,9 @@ import math
 from collections.abc import Iterable
 from itertools import combinations, pairwise
 
-import msgspec
-
 from flashckpt.errors import DamagedError, StateError, sized
 from flashckpt.format import manifest
-from flashckpt.format.schema import Outline, Snapshot, TensorEntry
+from flashckpt.format.schema import Outline, Snapshot
 from flashckpt.format.snapshots import Census, has_all_ranks, read_blob
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]
@@ -45,22 +43,11 @@ def is_whole(snapshot: Snapshot, part_ids: Iterable[str] | None = None, *, trust
     return True
 
 
-class _UncheckedTensors(msgspec.Struct):
-    tensors: dict[str, msgspec.Raw]
-
-
 def _readable_outline(snapshot: Snapshot, blob_id: str) -> Outline:
     try:
         return read_blob(snapshot, blob_id, Outline)
     except DamagedError as error:
-        for name, entry in read_blob(snapshot, blob_id, _UncheckedTensors).tensors.items():
-            try:
-                msgspec.json.decode(entry, type=TensorEntry)
-            except msgspec.ValidationError as flaw:
-                raise StateError(
-                    f"'{name}' is past a limit of the format, which allows 64 dimensions: {flaw}. Reshape it."
-                ) from None
-        raise StateError(str(error)) from error
+        raise StateError(f"the state is past a limit of the format: {error}") from error
 
 
 def _check_tiling(outlines: list[Outline]) -> None:

@@ -18,10 +18,12 @@ from flashckpt.capture.layout import Split
 from flashckpt.cgroup import cores_per_rank
 from flashckpt.cluster.channel import Channel
 from flashckpt.elastic.stop import StopSwitch
-from flashckpt.errors import CheckpointError, RankError, UsageError
+from flashckpt.errors import CheckpointError, OvertakenError, RankError, UsageError
+from flashckpt.format.parts import round_up
 from flashckpt.format.schema import Outline
 from flashckpt.memory.folder import LaunchFolder
 from flashckpt.memory.lifecycle import State, Worth
+from flashckpt.memory.mapping import HUGE_PAGE
 from flashckpt.memory.reclaim import reclaim
 from flashckpt.pipeline.agreement import Agreement
 from flashckpt.pipeline.engine import Engine
@@ -172,7 +174,10 @@ class Run:
         self.launch.resume_from(restored, inventory, is_partial=is_partial)
         self.options.schedule.resume_from(restored.step if restored else None)
         self.engine.room.restored = restored.attempt if restored else None
-        self._has_directory = False  # a launch that was overtaken may write again
+        # A launch that was overtaken may write again.
+        self._has_directory = False
+        for failure in [one for one in self.engine.failures.copy() if isinstance(one[1], OvertakenError)]:
+            self.engine.failures.remove(failure)
 
     def prepare_to_save(
         self, state: Mapping[Any, Any], restored: Targets | None, outline: Outline | None
@@ -182,24 +187,30 @@ class Run:
             return
         if outline:
             self._capturer.growth.begin(outline)
-        size = self._forecast(state, restored)
+        forecast, sharers = self._forecast(state, restored)
         self._close_earlier(lambda other: False)
-        if not self.launch.jobs_saving_here():  # beside a running job, this one can only be a reader
-            if self.launch.topology.leads_node and (shortage := self.engine.room.shortage(size)):
-                log.warning("this job will not be able to save: %s", shortage)
+        if self.launch.jobs_saving_here():  # this one can only be a reader
+            return
+        # The forecast errs on the large side. Where that does not fit, the first save takes what it needs.
+        if not self.engine.room.shortage(size := round_up(forecast.slot_size(sharers), HUGE_PAGE)):
             self.engine.prepare(self._pool, size)
+        elif self.launch.topology.leads_node:
+            mean = forecast.own_bytes + forecast.replicated_bytes // sharers
+            if shortage := self.engine.room.shortage(mean):
+                log.warning("this job will not be able to save: %s", shortage)
 
-    def _forecast(self, state: Mapping[Any, Any], restored: Targets | None) -> int:
+    def _forecast(self, state: Mapping[Any, Any], restored: Targets | None) -> tuple[Forecast, int]:
+        """With the number of ranks that share the copying of its replicated part."""
         channel = self.channel
         if restored and channel.world == 1 and not torch.cuda.is_initialized():  # no need for a walk
-            return Forecast.of_own(restored.size, len(restored.tensors)).slot_size(1)
+            return Forecast.of_own(restored.size, len(restored.tensors)), 1
         forecast = channel.run_and_vote("restore", partial(self._capturer.forecast, state))
         groups = channel.all_gather("restore", forecast.replicated_keys, str)
         alike = next(ranks for _, ranks in groups if channel.rank in ranks)
         sharers = [rank for rank in self.launch.topology.local_ranks if rank in alike]
         self._capturer.split = Split(channel.world, sharers.index(channel.rank), len(sharers))
         self._pool.pinner = self._capturer.pinner
-        return forecast.slot_size(len(sharers))
+        return forecast, len(sharers)
 
     def _close_earlier(self, is_replaced: Callable[["Run"], bool]) -> None:
         """In one process, as in a notebook, a new Checkpointer takes the place of the directory's last."""

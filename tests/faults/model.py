@@ -210,10 +210,10 @@ class Machine(RuleBasedStateMachine):
     def spoiler(self, flaw):
         if flaw == "drift" and len(self.job.nodes) > 1:
             return lambda state, rank: state | {"shared": self.state_of(rank, rank)["shared"]}
-        return lambda state, rank: state | {"deep": torch.ones([1] * 65)}
+        return lambda state, rank: state | {"gap": flashckpt.Shard(torch.ones(1), [9], [rank])}
 
     @running
-    @rule(flaw=st.sampled_from(["drift", "dimensions"]), persist=st.booleans())
+    @rule(flaw=st.sampled_from(["drift", "gap"]), persist=st.booleans())
     def refused_save(self, flaw, persist):
         self.catch_up()
         serial, handles = self.stage(self.job, 1, persist, spoil=self.spoiler(flaw))
@@ -224,7 +224,7 @@ class Machine(RuleBasedStateMachine):
                 ckpt.wait()
 
     @running
-    @rule(last_save=st.sampled_from([None, "on some ranks", "unagreed", "drift", "dimensions"]))
+    @rule(last_save=st.sampled_from([None, "on some ranks", "unagreed", "drift", "gap"]))
     def crash(self, last_save):
         job = self.job
         if self.simulation.budget and last_save:
@@ -234,7 +234,7 @@ class Machine(RuleBasedStateMachine):
         elif last_save == "unagreed" and job.has_saved:
             job.die_before_agreeing()
             self.extend_line(job, self.stage(job, 1, False)[0])
-        elif last_save in ("drift", "dimensions"):
+        elif last_save in ("drift", "gap"):
             job.die_before_agreeing()
             self.forbidden.add(self.stage(job, 1, not job.pending, spoil=self.spoiler(last_save))[0])
         job.crash()

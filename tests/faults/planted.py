@@ -94,7 +94,7 @@ def memory_outlasts_a_rollback(patch):
 
 
 @planted
-def a_save_past_the_limits_is_committed(patch):
+def a_save_that_cannot_be_read_is_committed(patch):
     patch.setattr(validation, "_readable_outline", lambda snapshot, blob_id: Outline({}, {}, {}))
 
 

@@ -62,6 +62,7 @@ def oddities():
         "parameter": nn.Parameter(torch.randn(3)),
         "leaf": torch.ones(2, requires_grad=True),
         "sparse": torch.eye(3).to_sparse(),
+        "deep": torch.ones([1] * 65),
         "meta": torch.empty(3, device="meta"),
         "marked": marked,
         "subclass": torch.ones(2).as_subclass(Subclass),
@@ -86,6 +87,7 @@ def test_takes_what_torch_save_takes():
     for options in ({}, {"mmap": True}):
         ours, theirs = (torch.load(name, weights_only=False, **options) for name in ("ours.pt", "theirs.pt"))
         assert ours.pop("storage").untyped().tolist() == theirs.pop("storage").untyped().tolist()
+        assert ours.pop("deep").shape == theirs.pop("deep").shape
         assert repr(ours) == repr(theirs)
         assert [view.stride() for view in ours["views"]] == [view.stride() for view in values["views"]]
         assert len({view.untyped_storage().data_ptr() for view in ours["views"]}) == 1

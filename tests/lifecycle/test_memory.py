@@ -231,3 +231,10 @@ def test_and_until_its_flush_has_ended(cluster, launch_at, limit_memory, s3):
     restart.close()
     assert s3.steps() == [2, 4]
     assert s3.read(step=2)["weights"].eq(2).all()
+
+
+def test_a_forecast_that_errs_on_the_large_side_takes_no_room(launch, limit_memory, directory):
+    limit_memory(21 * MIB)
+    job = launch(directory, "aa", size=LARGE)  # in slots of 6 and 4 MiB
+    job.restore()
+    assert all(job.save(step) for step in (1, 2, 3))

@@ -3,6 +3,7 @@
 import pytest
 
 import flashckpt
+from flashckpt.errors import OvertakenError
 from support.cluster import wait_until
 from support.processes import kill_all
 from support.states import stored_steps
@@ -148,3 +149,11 @@ def test_in_one_process_a_newer_checkpointer_takes_over_at_its_first_save(direct
             older.save(3, state_at(3))
     assert wait_until(lambda: stored_steps(directory))[-1] == 2
     assert flashckpt.read(directory)["step"] == 2
+
+
+def test_a_restore_ends_the_errors_of_being_overtaken(launch, directory):
+    first, second = launch(directory), launch(directory, "b")
+    assert second.save(1)
+    assert all(isinstance(outcome, OvertakenError) for outcome in first.outcomes(Rank.save, 1))
+    assert first.restore() == 1
+    assert first.save(2)

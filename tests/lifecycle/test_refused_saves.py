@@ -77,3 +77,13 @@ def test_a_refused_save_overtakes_nobody(launch, directory):
     second.restore()
     assert all("drifted" in str(outcome) for outcome in second.outcomes(save_flawed, "drift", "persisted"))
     assert first.save(3)
+
+
+def test_a_refusal_in_the_call_leaves_the_earlier_save_stored_when_the_block_ends(directory):
+    with (
+        pytest.raises(flashckpt.CheckpointError, match=r"'deep'.*64 dimensions"),
+        flashckpt.Checkpointer(directory) as ckpt,
+    ):
+        ckpt.save(1, {"deep": torch.ones(1)})
+        ckpt.save(2, FLAWS["65 dimensions"]())
+    assert stored_steps(directory) == [1]

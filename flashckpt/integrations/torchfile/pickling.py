@@ -12,6 +12,8 @@ from torch._utils import _rebuild_tensor_v2, _rebuild_tensor_v3
 from torch.serialization import location_tag, normalize_storage_type
 from torch.storage import TypedStorage, UntypedStorage, _dtype_to_storage_type_map
 
+from flashckpt.format.schema import MOST_DIMENSIONS
+
 _STORAGE_CLASSES = {dtype: getattr(torch, name) for dtype, name in _dtype_to_storage_type_map().items()}
 
 
@@ -82,7 +84,8 @@ class _Storages:
             return tensor.__reduce_ex__(protocol)
         storage, dtype = tensor.untyped_storage(), tensor.dtype
         size = storage.nbytes()
-        key = self.key(storage, dtype, tensor if size == tensor.nbytes and tensor.is_contiguous() else None)
+        spans_it = size == tensor.nbytes and tensor.is_contiguous() and tensor.dim() <= MOST_DIMENSIONS
+        key = self.key(storage, dtype, tensor if spans_it else None)
         view = (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.requires_grad)
         return recipe(key, size, _location(tensor.device), dtype, view)
 
