@@ -19,7 +19,7 @@ from chaos.reports import DUMP_STACKS, START, Plan, Report, Stamp
 from support.journal import Journal
 
 _WIDTH = 331  # divides among no number of ranks, and is large enough for the copy to be deferred
-_STEP_SECONDS = 0.08
+_STEP_SECONDS = 0.12
 
 
 class Model:

@@ -58,6 +58,6 @@ class Nodes:
         """With their writers."""
         return [process for node in set(nodes) for process in savers_of(self._cluster.memory_dir(node))]
 
-    def are_flushing(self) -> bool:
-        statuses = (saver_status(self._cluster.root(node), 60) for node in self.alive)
-        return any(job.flushing for status in statuses if status for job in status.jobs)
+    def is_quiet(self, node: str) -> bool:
+        status = saver_status(self._cluster.root(node), 60)
+        return not (status and any(job.flushing for job in status.jobs))

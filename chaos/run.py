@@ -5,6 +5,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import flashckpt
@@ -71,7 +72,8 @@ class Run:
 
     def wait_for_savers(self) -> None:
         time.sleep(0.1)  # for them to notice a death
-        self.job.wait("being flushed", lambda: not self.nodes.are_flushing(), pause=0.1)
+        for node in self.nodes.alive:
+            self.job.wait("being flushed", partial(self.nodes.is_quiet, node), pause=0.1)
 
     def check_flush(self) -> None:
         """What every rank of the dead job has staged must reach storage with no help."""
