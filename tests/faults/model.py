@@ -172,7 +172,26 @@ class Machine(RuleBasedStateMachine):
     @rule(nodes=placements)
     def start(self, nodes):
         self.job, self.is_lagging = self.launch(self.away_from(self.overtaken, nodes)), False
+        self.nodes = self.job.nodes
         self.restore_newest(self.job)
+
+    def look(self):
+        """A process on the last job's nodes restores, and ends."""
+        reader = self.launch(self.nodes)
+        try:
+            self.restore_newest(reader)
+        finally:
+            reader.crash()
+
+    def restart_and_train(self):
+        self.start(self.nodes)
+        self.train(2)
+
+    @running
+    @rule(saves=st.integers(2, 5))
+    def train(self, saves):
+        for number in range(saves):
+            self.save(1, persist=number % 3 == 0)
 
     @running
     @rule(advance=st.integers(0, 2), persist=st.booleans(), loss=st.integers(1, 4))
@@ -372,6 +391,7 @@ class Machine(RuleBasedStateMachine):
             if self.job:
                 self.overtaken, self.job = self.job, None
                 self.tell_overtaken()
+            self.look()
 
     # Savers, nodes and the directory
 
@@ -391,6 +411,15 @@ class Machine(RuleBasedStateMachine):
             assert self.place.read(keys="serial")["serial"] >= self.staged
             self.persisted = self.staged
 
+    @has_saved
+    @rule(rank=st.integers(0, 2), savers_flush=st.booleans())
+    def lose_a_node_and_restart(self, rank, savers_flush):
+        self.crash(None)
+        self.lose(self.nodes[rank % len(self.nodes)])
+        if savers_flush:
+            self.every_saver_flushes()
+        self.restart_and_train()
+
     @stopped
     @rule(node=node_names)
     def lose(self, node):
@@ -400,8 +429,8 @@ class Machine(RuleBasedStateMachine):
                 self.staged, self.holders = self.persisted, set()
 
     @precondition(lambda self: self.job and self.job.has_saved and not self.place.options)
-    @rule(dies=st.booleans())
-    def directory_goes_away_and_comes_back(self, dies):
+    @rule(dies=st.booleans(), savers_retry=st.booleans())
+    def directory_goes_away_and_comes_back(self, dies, savers_retry):
         self.catch_up()
         away = shutil.move(self.place.url, f"{self.place.url}.away")
         serial, handles = self.stage(self.job, 1, True)
@@ -416,18 +445,24 @@ class Machine(RuleBasedStateMachine):
                 self.simulation.flush(node)
         assert not self.place.fs.exists(self.place.root)
         shutil.move(away, self.place.url)
+        if dies and savers_retry:
+            self.every_saver_flushes()
 
-    @precondition(lambda self: not self.job and not self.overtaken)
+    @precondition(lambda self: not self.overtaken)
     @rule(everything=st.booleans())
-    def delete(self, everything):
-        if everything and self.place.fs.exists(self.place.root):
+    def crash_and_delete(self, everything):
+        if self.job:
+            self.crash(None)
+        if everything:
             self.place.fs.rm(self.place.root, recursive=True)
-            return self.forget_everything()
+            self.forget_everything()
+            return self.restart_and_train()
         self.every_saver_flushes()
         if live := sorted(self.stored().keys() & self.line(self.head)):
             self.place.fs.rm(self.stored()[live[-1]].path, recursive=True)
             self.forbidden.add(live[-1])
             self.persisted = self.staged = max(live[:-1], default=0)
+            self.look()
 
     # async_save
 
