@@ -54,6 +54,7 @@ class Channel:
         self.rank, self.world = (group.rank(), group.size()) if group else (0, 1)
         self.timeout = timeout
         self._broken: str | None = None
+        self._gloo: Any = None
         if not group or self.world == 1:
             self.launch = new_launch_id()
             return
@@ -61,9 +62,7 @@ class Channel:
         try:
             self.launch = agree_on_launch(store, self.rank, self.world, timeout)
             self._store: Any = dist.PrefixStore(self.launch, store)
-            self._gloo: Any = dist.ProcessGroupGloo(
-                self._store, self.rank, self.world, timedelta(seconds=timeout)
-            )
+            self._gloo = dist.ProcessGroupGloo(self._store, self.rank, self.world, timedelta(seconds=timeout))
         except RuntimeError as error:
             raise RankError(
                 f"rank {self.rank} cannot reach the others: {error}. Check GLOO_SOCKET_IFNAME."
@@ -161,7 +160,12 @@ class Channel:
     def close(self) -> None:
         """Ends every wait, on this rank and on its neighbours."""
         self._broken = self._broken or "the checkpointer was closed before the other ranks answered"
-        self._hang_up()
+        if self._gloo:
+            self._hang_up()
+
+    def release(self) -> None:
+        """End gloo's threads, once it is closed and no other thread uses it."""
+        self._gloo = None
 
     def _hang_up(self) -> None:
         # gloo has no abort, but a wait that times out closes all of a group's connections.

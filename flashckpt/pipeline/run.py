@@ -298,6 +298,7 @@ class Run:
             keep_memory = bool(self._sequence) and (self.stop.requested or not is_stored)
             engine.close(keep_memory=keep_memory)
             self.stop.close()
+            self.channel.release()
             if not keep_memory:
                 if launch.topology.leads_directory and (has_met or self.channel.world == 1):
                     launch.remove_marker()

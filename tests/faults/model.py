@@ -74,6 +74,7 @@ class Machine(RuleBasedStateMachine):
         self.simulation.budget = JUST_OVER_TWO_SNAPSHOTS if is_tight else None
         self.start(nodes)
         self.save(1, persist=True, loss=2)
+        self.train(3)
 
     # What the rules share
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
@@ -17,6 +18,15 @@ from tests.faults.planted import FAULTS
 from tests.storage.places import BlobPlace, LocalPlace
 
 EXAMPLES = int(os.environ.get("FLASHCKPT_TEST_EXAMPLES", 0))
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """Otherwise every simulated rank starts a thread pool of its own."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def run_histories(cluster, tmp_path, count, server=None):
