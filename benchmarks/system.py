@@ -109,7 +109,7 @@ def sampled(read: Callable[[], float], interval: float = 0.01) -> Iterator[list[
         while not done.wait(interval):
             samples.append(read())
 
-    thread = threading.Thread(target=sample)
+    thread = threading.Thread(target=sample, name="flashckpt-sampler")  # or CPU saves would not be deferred
     thread.start()
     try:
         yield samples

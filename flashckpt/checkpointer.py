@@ -122,7 +122,6 @@ class Checkpointer:
         If an earlier save has failed in the background, this one is still taken, and that error is raised.
         """
         started = time.perf_counter()
-        self._run.check_open()
         handle = self._run.save(checked_step(step), state, persist, checked_metrics(metrics))
         # Last, so that a caller who catches it has skipped no save, and is still in step with other ranks.
         self._run.engine.raise_failure()
@@ -153,13 +152,14 @@ class Checkpointer:
         check_resume(resume)
         run, origin = self._run, self._origin(step).at(directory, storage_options)
         session = self._session(origin, matcher(state, keys, strict))
-        filled = session.run("restore", origin.step_for(step, run.options.retention))
-        origin.check_found(filled, resume)
-        if filled:
-            run.channel.run_and_vote("restore", filled.builder.apply)
-        if origin.store is run.launch.store:
-            restored = Candidate(filled.attempt, filled.step) if filled else None
-            run.resume_from(restored, session.inventory, is_partial=keys is not None)
+        with run.restoring():
+            filled = session.run("restore", origin.step_for(step, run.options.retention))
+            origin.check_found(filled, resume)
+            if filled:
+                run.channel.run_and_vote("restore", filled.builder.apply)
+            if origin.store is run.launch.store:
+                restored = Candidate(filled.attempt, filled.step) if filled else None
+                run.resume_from(restored, session.inventory, is_partial=keys is not None)
         with suppress(*[StateError] if filled else []):  # a run that only restores needs no storable state
             targets = filled.builder.targets if filled and strict and keys is None else None
             run.prepare_to_save(state, targets, filled.builder.view.outline if filled else None)

@@ -6,6 +6,8 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from flashckpt.signals import signals_held
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -49,6 +51,35 @@ def each(work: Callable[[T], R], items: Iterable[T], at_once: int) -> list[R]:
     for worker in workers:
         worker.result()
     return [results[number] for number, _ in numbered]
+
+
+class Gate:
+    """Lets threads through until it is closed. One that Ctrl-C left behind then does no more harm."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside = 0
+        self._is_closed = False
+
+    def run(self, work: Callable[[], object]) -> None:
+        """Do `work`, unless the gate is closed. It must not take long."""
+        with signals_held():
+            with self._changed:
+                if self._is_closed:
+                    return
+                self._inside += 1
+            try:
+                work()
+            finally:
+                with self._changed:
+                    self._inside -= 1
+                    self._changed.notify_all()
+
+    def close(self) -> None:
+        """Return when no thread is inside."""
+        with signals_held(), self._changed:
+            self._is_closed = True
+            self._changed.wait_for(lambda: not self._inside)
 
 
 class SerialWorker:

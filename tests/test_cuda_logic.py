@@ -126,6 +126,8 @@ PLAIN_USES = [
     lambda tensor: tensor.data_ptr(),
     lambda tensor: tensor.untyped_storage(),
     lambda tensor: tensor.numpy(),
+    lambda tensor: torch.ones(1).set_(tensor),
+    lambda tensor: torch.ones(1).set_(source=tensor),
     lambda tensor: torch.from_dlpack(tensor),
     lambda tensor: torch.as_tensor(tensor).add_(1),
     lambda tensor: torch.add(torch.ones(32, 16), 1, out=tensor),
@@ -158,7 +160,8 @@ def test_any_use_of_a_watched_tensor_ends_the_watch():
 
 def test_an_alias_made_behind_the_watch_is_noticed():
     watch = watch_all(state := trained(), lambda: None)
-    alias = torch.ones(1).set_(next(iter(state["optimizer"].state.values()))["exp_avg"])
+    alias = torch.ones(1)
+    alias.data = next(iter(state["optimizer"].state.values()))["exp_avg"]
     watch.end()
     assert watch.was_bypassed and alias.dim() == 2
 

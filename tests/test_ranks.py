@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import flashckpt
 from flashckpt.errors import StateError
 from flashckpt.memory.folder import LaunchFolder
+from flashckpt.memory.mapping import HUGE_PAGE
 from support.cluster import die, wait_until
 from support.states import assert_same, flip_byte, frozen, make_state, stored_steps, train_step
 
@@ -86,7 +87,8 @@ def test_a_node_holds_replicas_once(cluster, directory):
     cluster.run(train, directory, 1, "agreed", nodes="aaaa")
     ((folder, (entry,)),) = [(one, one.entries()) for one in LaunchFolder.all(cluster.root())]
     assert len(entry.slots) == 4
-    assert sum(folder.slot_path(slot).stat().st_size for slot in entry.slots) < 1.5 * STATE_BYTES
+    sizes = [folder.slot_path(slot).stat().st_size for slot in entry.slots]
+    assert sum(sizes) <= STATE_BYTES + 4 * HUGE_PAGE < 2 * STATE_BYTES  # each slot is rounded up
 
 
 def test_an_empty_newcomer_as_rank_0_gets_the_survivors_step(cluster, directory):

@@ -50,4 +50,6 @@ def _copy_rows(tensors: list[Tensor], rows: Rows, slot: Slot) -> None:
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    """From its first element to its last."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((span,), (1,)).view(torch.uint8)

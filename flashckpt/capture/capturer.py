@@ -10,13 +10,14 @@ from flashckpt.capture.cuda.graphs import track_graph_captures
 from flashckpt.capture.cuda.mover import CudaMover, CudaSources
 from flashckpt.capture.cuda.opening import cuda_device, is_blocking, pin_slot, start_opening
 from flashckpt.capture.devices import HOST, Mover
-from flashckpt.capture.fence import fence, fence_later, install_fence, known_optimizers
+from flashckpt.capture.fence import fence, fence_later, install_fence
 from flashckpt.capture.guard import Guardable
 from flashckpt.capture.host import HostMover
 from flashckpt.capture.layout import Layout, Split
 from flashckpt.capture.sources import Sources
 from flashckpt.format.checksums import content_id
 from flashckpt.memory.slot import Pinner, Slot
+from flashckpt.signals import signals_held
 from flashckpt.state.growth import Growth
 from flashckpt.state.kinds import Declared, branches_of, leaves_of, outline_of, replicated_parameters
 from flashckpt.state.modules import ModuleView
@@ -39,18 +40,22 @@ class Forecast(NamedTuple):
     """What can be told of a state before its first save."""
 
     own_bytes: int
-    replicated_bytes: int
+    replicated_sizes: list[int]
     replicated_keys: str
     """A digest."""
 
     @classmethod
     def of_own(cls, size: int, tensors: int) -> "Forecast":
         """For a state of known size, none of it shared with another rank."""
-        return cls(size + _HEADER_BYTES * tensors, 0, "")
+        return cls(size + _HEADER_BYTES * tensors, [], "")
 
-    def slot_size(self, sharers: int) -> int:
-        unevenness = 1 + (sharers > 1) / 6
-        return self.own_bytes + int(self.replicated_bytes / sharers * unevenness)
+    def slot_size(self, split: Split) -> int:
+        """Whole tensors go to the least loaded rank, largest first, much as `Layout` deals out parts."""
+        loads = [0] * split.local_ranks
+        for size in sorted(self.replicated_sizes, reverse=True):
+            loads[loads.index(min(loads))] += size
+        margin = (split.local_ranks > 1) * sum(loads) // (6 * split.local_ranks)
+        return self.own_bytes + loads[split.local_rank] + margin
 
 
 class Capture:
@@ -71,8 +76,9 @@ class Capture:
             self._movers = []
 
     def hurry(self) -> None:
-        for mover in self._movers:
-            mover.hurry()
+        with signals_held():
+            for mover in self._movers:
+                mover.hurry()
 
 
 class Capturer:
@@ -96,7 +102,7 @@ class Capturer:
             track_graph_captures()
 
     def _walk(self, state: Mapping[Any, Any]) -> Flat:
-        fence()  # taking a guarded tensor's address would copy it
+        fence()
         flat = Flat(state, self._views)
         self._views = flat.views
         return flat
@@ -121,15 +127,17 @@ class Capturer:
             replicated = {
                 leaf.name: size for leaf, size in zip(leaves, sizes, strict=True) if leaf.kind == "replicated"
             }
+        shared = list(replicated.values())
         parameters = replicated_parameters(flat, self._declared)
         for name, optimizer, _ in flat.optimizers:
             for parameter, copies in state_to_come(optimizer):
-                sizes.append(size := copies * local_part(parameter).nbytes)
+                sizes.append(copies * (size := local_part(parameter).nbytes))
                 if id(parameter) in parameters:
-                    replicated[name] = replicated.get(name, 0) + size
+                    replicated[name] = size
+                    shared += [size] * copies
         headers = _HEADER_BYTES * len(sizes)
-        shared = sum(replicated.values())
-        return Forecast(sum(sizes) - shared + headers, shared, content_id(" ".join(replicated).encode()))
+        keys = content_id(" ".join(replicated).encode())
+        return Forecast(sum(sizes) - sum(shared) + headers, shared, keys)
 
     def plan(self, state: Mapping[Any, Any]) -> Plan:
         flat = self._walk(state)
@@ -148,11 +156,12 @@ class Capturer:
         moves = self._guardable.moves if layout and self._guardable else None
         if not layout:
             branches = self.growth.listed_in(branches_of(flat), flat)
-            layout = Layout(branches, leaves_of(flat, self._declared), sources, self.split)
+            leaves = leaves_of(flat, self._declared)
+            layout = Layout(branches, leaves, sources, self.split, self._declared.replicated)
         devices = filter(None, map(cuda_device, sources.cuda_indices))
         self._cuda = [CudaSources(device, sources, layout) for device in devices]
         self._last = (structure, sources, layout)
-        self._guardable = Guardable(flat, sources) if self._deferred and HOST in layout.rows else None
+        self._guardable = Guardable(flat) if self._deferred and HOST in layout.rows else None
         if self._guardable and moves:
             self._guardable.moves = moves
         return Plan(flat, sources, layout)
@@ -160,8 +169,6 @@ class Capturer:
     def start(self, plan: Plan, slot: Slot) -> Capture:
         """When this returns, the caller may change anything."""
         flat, sources, layout = plan
-        if self._guardable and self._guardable.optimizers_known != len(known_optimizers):
-            self._guardable = Guardable(flat, sources)
         taken = {HOST, *(on_device.device.index for on_device in self._cuda)}
         copy_the_rest(flat.tensors, sources, layout, slot, taken)
         movers: list[Mover] = []

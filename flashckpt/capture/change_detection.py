@@ -1,11 +1,13 @@
 """Telling in two passes that tensors are as they were, where `Sources` takes six."""
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import compress
 
 import torch
 from torch import Tensor
+
+from flashckpt.capture.probes import probe
+from flashckpt.capture.sources import data_address
 
 
 class ChangeDetector:
@@ -28,22 +30,18 @@ class ChangeDetector:
                 len(tensors) == len(self._addresses)
                 and all(tensors[position] is tensors[first] for position, first in self._repeats)
                 and self._guards.check(*(compress(tensors, self._is_first) if self._repeats else tensors))
-                and list(map(Tensor.data_ptr, tensors)) == self._addresses
+                and list(map(data_address, tensors)) == self._addresses
             )
         except RuntimeError:  # a flawed tensor, which `Sources` will name
             return False
 
 
-@cache
+@probe("torch.compile's tensor guards", "save takes longer to check each tensor")
 def _notices_changes() -> bool:
-    """It is a private part of torch, so it is tried before it is trusted."""
-    try:
-        tensor = torch.zeros(2, 2, dtype=torch.complex64, device="cpu")
-        detector = ChangeDetector([tensor], [tensor.data_ptr()])
-        changed = [tensor.t(), tensor[:1], tensor.conj(), tensor._neg_view(), tensor.view(torch.float64)]
-        return detector.is_unchanged([tensor]) and not any(detector.is_unchanged([view]) for view in changed)
-    except (AttributeError, RuntimeError, TypeError):
-        return False
+    tensor = torch.zeros(2, 2, dtype=torch.complex64, device="cpu")
+    detector = ChangeDetector([tensor], [tensor.data_ptr()])
+    changed = [tensor.t(), tensor[:1], tensor.conj(), tensor._neg_view(), tensor.view(torch.float64)]
+    return detector.is_unchanged([tensor]) and not any(detector.is_unchanged([view]) for view in changed)
 
 
 def change_detector_for(tensors: Sequence[Tensor], addresses: list[int]) -> ChangeDetector | None:

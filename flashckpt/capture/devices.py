@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+from torch.optim import Optimizer
+
 HOST = -1
 """What `Tensor.get_device` says of the CPU."""
 
@@ -17,5 +19,5 @@ class Mover(Protocol):
     def hurry(self) -> None:
         """On a thread that is waiting for the slot: lend a hand."""
 
-    def fence(self) -> None:
-        """On the training thread, before an optimizer writes: lift the guards, waiting if need be."""
+    def fence(self, writer: Optimizer | None) -> bool:
+        """Lift the guards on what `writer` writes, or all, waiting if need be. True if none is left."""

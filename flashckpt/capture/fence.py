@@ -2,9 +2,7 @@
 
 import os
 import weakref
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -13,40 +11,57 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flashckpt.capture.devices import Mover
+from flashckpt.signals import signals_held
 
-known_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-"""Those that have stepped, so that their tensors are recognised in plain state dicts too."""
-_unfenced: deque[Mover] = deque()
+_optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+_unfenced: dict[Mover, None] = {}
 os.register_at_fork(after_in_child=_unfenced.clear)
 
 
+def note_optimizer(optimizer: Optimizer) -> None:
+    _optimizers.setdefault(id(optimizer), optimizer)
+
+
+def known_optimizers() -> list[Optimizer]:
+    """Those that have stepped or been saved, so that their tensors are recognised in state dicts too."""
+    found = (reference() for reference in _optimizers.valuerefs())  # a copy: other threads add to it
+    return [optimizer for optimizer in found if optimizer is not None]
+
+
+def known_optimizer_count() -> int:
+    return len(_optimizers)
+
+
 def fence_later(mover: Mover) -> None:
-    _unfenced.append(mover)
+    _unfenced[mover] = None
 
 
-def fence() -> None:
-    while _unfenced:
-        with suppress(IndexError):
-            _unfenced.popleft().fence()
+def fence(writer: Optimizer | None = None) -> None:
+    """Finish the deferred copies of what `writer` is about to write, or all of them. Any thread may."""
+    if _unfenced:
+        with signals_held():
+            for mover in list(_unfenced):
+                if mover.fence(writer):
+                    _unfenced.pop(mover, None)
 
 
 @torch._disable_dynamo
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    known_optimizers.add(optimizer)
+    note_optimizer(optimizer)
     if (
         _unfenced
         and (closure := kwargs.get("closure"))
         and type(optimizer).__module__.startswith("torch.optim.")
     ):
         # Lightning trains inside the closure, which torch's optimizers call before they write.
-        return args, {**kwargs, "closure": partial(_fence_after, closure)}
-    fence()
+        return args, {**kwargs, "closure": partial(_fence_after, closure, optimizer)}
+    fence(optimizer)
     return None
 
 
-def _fence_after(closure: Callable[[], Any]) -> Any:
+def _fence_after(closure: Callable[[], Any], optimizer: Optimizer) -> Any:
     loss = closure()
-    fence()
+    fence(optimizer)
     return loss
 
 

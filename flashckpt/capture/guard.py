@@ -1,79 +1,126 @@
-"""Copy-on-write guards: a lazy clone keeps a tensor's values for as long as the copy needs them."""
+"""Copy-on-write guards: a lazy clone keeps a tensor's values for as long as the copy needs them.
 
+A guard is sound only if all of this holds, and any other tensor is copied inside `save`:
+
+1. torch's lazy clones and reference counts behave as expected (`guards_work`).
+2. Every write goes through torch, since no unknown reference has the address (`references`).
+3. No other thread is using the tensor while its guard is set or lifted (`other_threads`).
+4. The guard is lifted before the storage is resized (`_lift_before_resizing`).
+
+An optimizer's step lifts the guards of its own tensors, which it is about to write. Anything else
+lifts one only if 2 and 3 hold again, and otherwise leaves that to the tensor's next write.
+"""
+
+import logging
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
-from itertools import chain
+from functools import cache, lru_cache
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.optim import Optimizer
 
-from flashckpt.capture.fence import known_optimizers
+from flashckpt.capture.ddp import note_wrappers
+from flashckpt.capture.fence import known_optimizer_count, known_optimizers, note_optimizer
+from flashckpt.capture.interception import call_before
+from flashckpt.capture.other_threads import thread_that_may_use_tensors
+from flashckpt.capture.probes import probe
+from flashckpt.capture.references import references_are_counted, storage_id, unaliased
 from flashckpt.capture.sources import Sources
 from flashckpt.state.optimizers import parameters_of
-from flashckpt.state.shards import is_dtensor, local_part
 from flashckpt.state.walk import Flat
+
+log = logging.getLogger("flashckpt")
 
 _MOST_MOVES = 2
 
 
-def tensors_on(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # the Python storage object holds one too
+@probe("copy-on-write clones", "CPU tensors are copied inside save")
+def _lazy_clones_work() -> bool:
+    tensor = torch.zeros(4, device="cpu")
+    address, clone = tensor.data_ptr(), tensor._lazy_clone()
+    tensor.data.add_(1)
+    return tensor.data_ptr() != address and clone.data_ptr() == address and not clone.any()
+
+
+def _lift_before_resizing(value: Any, *_: Any) -> None:
+    with suppress(RuntimeError), torch._C.DisableTorchFunction():  # it may have no storage, or a fake one
+        storage = value if isinstance(value, UntypedStorage) else Tensor.untyped_storage(value)
+        if storage.device.type == "cpu":
+            storage.data_ptr()
+
+
+def _survives_resizing() -> bool:
+    tensor = torch.zeros(4, device="cpu")
+    tensor._lazy_clone()
+    try:
+        tensor.resize_(8).data_ptr()
+    except RuntimeError:
+        return False
+    return True
 
 
 @cache
-def lazy_clones_work(device: torch.device) -> bool:
-    """These are private parts of torch, so they are tried before they are trusted."""
-    try:
-        with torch.inference_mode(False):
-            tensor = torch.zeros(4, device=device)
-            address, alone = tensor.data_ptr(), tensors_on(tensor.untyped_storage()) == 1
-            clone = tensor._lazy_clone()
-            tensor.data.add_(1)
-            return alone and tensor.data_ptr() != address and clone.data_ptr() == address and not clone.any()
-    except (AttributeError, RuntimeError):
+def guards_work() -> bool:
+    if not (_lazy_clones_work() and references_are_counted()):
         return False
+    if not _survives_resizing():  # torch 2.13 keeps the mark on the new memory, and then fails an assertion
+        for owner, name in ((Tensor, "resize_"), (Tensor, "resize_as_"), (UntypedStorage, "resize_")):
+            call_before(owner, name, _lift_before_resizing)
+    return True
 
 
-def _optimizer_tensors(flat: Flat) -> dict[int, int]:
-    """The id of each tensor that an optimizer writes, by its address."""
-    owned = {}
-    for optimizer in {*known_optimizers, *(optimizer for _, optimizer, _ in flat.optimizers)}:
-        states = [
-            value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()
-        ]
-        for value in parameters_of(optimizer) + states:
-            if isinstance(value, Tensor):
-                with suppress(RuntimeError, ValueError):  # it is sparse or lazy, and so has no storage
-                    owned[local_part(value).data_ptr()] = id(local_part(value))
-    return owned
+def _storages_of(optimizer: Optimizer) -> set[int | None]:
+    states = [state for state in list(optimizer.state.values()) if isinstance(state, dict)]
+    values = [value for state in states for value in list(state.values()) if isinstance(value, Tensor)]
+    return set(map(storage_id, parameters_of(optimizer) + values))
 
 
 class Guardable:
-    """The tensors worth guarding: parameters and optimizer state, whose writes follow the fence."""
+    """The tensors worth guarding: parameters and optimizer state, which are seldom written before a step."""
 
-    def __init__(self, flat: Flat, sources: Sources) -> None:
-        self.optimizers_known = len(known_optimizers)
-        owned = _optimizer_tensors(flat)
-        holders: dict[int, set[int]] = {}
-        # FSDP keeps two more references to a parameter's shard, and writes through neither.
-        sharded_parameters = {
-            local_part(parameter).data_ptr()
-            for parameter in chain(flat.sharded.values(), *map(parameters_of, known_optimizers))
-            if isinstance(parameter, nn.Parameter) and is_dtensor(parameter)
+    def __init__(self, flat: Flat) -> None:
+        for _, optimizer, _ in flat.optimizers:
+            note_optimizer(optimizer)
+        self._optimizer_count = known_optimizer_count()
+        self._verdicts: dict[int, bool] = {}
+        self._owned: set[int | None] | None = None
+        self._sharded_parameters = {
+            position for position, value in flat.sharded.items() if isinstance(value, nn.Parameter)
         }
-        for tensor, address in zip(flat.tensors, sources.addresses, strict=True):
-            if address in owned or address in sharded_parameters or isinstance(tensor, nn.Parameter):
-                holders.setdefault(address, {owned.get(address, id(tensor))}).add(id(tensor))
-        self.expected_holders = {
-            position: len(holders[address]) + 2 * (address in sharded_parameters)
-            for position, address in enumerate(sources.addresses)
-            if address in holders
-        }
+        for view in flat.modules.values():
+            note_wrappers(view.ddp_modules)
         self.moves: Counter[int] = Counter()
         """How many saves in a row saw each tensor written, or touched by compiled code, under its guard."""
+
+    def among(self, positions: Iterable[int], tensors: list[Tensor], sources: Sources) -> dict[int, Tensor]:
+        if self._optimizer_count != known_optimizer_count():
+            self._optimizer_count, self._verdicts, self._owned = known_optimizer_count(), {}, None
+        for position in (positions := set(positions)) - self._verdicts.keys():
+            self._verdicts[position] = self._is_worth_it(position, tensors[position], sources.sizes[position])
+        return {
+            position: tensors[position]
+            for position in filter(self._verdicts.__getitem__, positions)
+            if self.moves.get(position, 0) < _MOST_MOVES
+        }
+
+    def _is_worth_it(self, position: int, tensor: Tensor, size: int) -> bool:
+        if tensor.untyped_storage().nbytes() > size * 9 // 8:  # a write would copy the whole flat buffer
+            return False
+        if isinstance(tensor, nn.Parameter) or position in self._sharded_parameters:
+            return True
+        if self._owned is None:
+            self._owned = set().union(*map(_storages_of, known_optimizers()))
+        return storage_id(tensor) in self._owned
+
+
+@lru_cache(maxsize=16)  # so that it is said once
+def _blame(thread: str) -> None:
+    log.info("CPU tensors are copied inside save, since thread %r may be using them", thread)
 
 
 class Guards:
@@ -82,44 +129,72 @@ class Guards:
     ) -> None:
         self.clones: dict[int, Tensor] = {}
         """By position. Each keeps the bytes at its tensor's old address."""
-        self._dropping = threading.Lock()
-        self._tensors: dict[int, Tensor] = {}
-        self._sources = sources
+        self._lock = threading.RLock()
+        self._addresses = sources.addresses
         self._moves = guardable.moves
-        with torch.no_grad():
-            for position in wanted:
-                holders = guardable.expected_holders.get(position)
-                if holders and self._moves[position] < _MOST_MOVES:
-                    self._guard(tensors[position], position, holders)
+        self._guarded: dict[int, Tensor] = {}
+        self._tied: list[Tensor] = []
+        self._by_storage: dict[int | None, list[int]] = {}
+        self._fenced: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        if (candidates := guardable.among(wanted, tensors, sources)) and guards_work():
+            if thread := thread_that_may_use_tensors():
+                _blame(thread)
+            else:
+                self._tied = [tensors[tied] for tied, first in sources.aliases.items() if first in candidates]
+                self._set(tensors, unaliased(candidates, self._tied))
 
-    def _guard(self, tensor: Tensor, position: int, holders: int) -> None:
-        storage = tensor.untyped_storage()
-        other_references = 0 if tensor.requires_grad else tensor._use_count() - 1  # type: ignore[attr-defined]
-        if (
-            # NumPy views write past a guard. So do DLPack aliases and collectives: they are extra holders.
-            storage.resizable()
-            and tensors_on(storage) + other_references <= holders
-            # A write to a view of a flat buffer would copy the whole buffer.
-            and storage.nbytes() <= self._sources.sizes[position] * 9 // 8
-        ):
-            try:
-                self.clones[position] = tensor._lazy_clone()
-            except RuntimeError:  # shared or pinned memory
-                return
-            self._tensors[position] = tensor
+    def _set(self, tensors: list[Tensor], positions: list[int]) -> None:
+        with torch.no_grad():
+            for position in positions:
+                try:
+                    self.clones[position] = tensors[position]._lazy_clone()
+                except RuntimeError:  # shared or pinned memory
+                    continue
+                self._guarded[position] = tensors[position]
 
     def drop_clones(self) -> None:
         """Any thread may, after the copy."""
         # Freeing a tensor releases the GIL, so an empty dict alone does not mean that the clones are gone.
-        with self._dropping:
+        with self._lock:
             self.clones.clear()
 
-    def lift(self) -> None:
-        """Make the storages ordinary again. Only the training thread may, and only after the copy."""
-        self.drop_clones()
-        for position, tensor in self._tensors.items():
-            if tensor.data_ptr() != self._sources.addresses[position]:
-                self._moves[position] += 1
-            elif position in self._moves:
-                del self._moves[position]
-        self._tensors = {}
+    def lift(self, writer: Optimizer | None, finish_copy: Callable[[], None]) -> bool:
+        """Make `writer`'s storages ordinary again, or with None all that can be. True if none is left."""
+        if writer is None:
+            if self._guarded:
+                finish_copy()
+                self._lift_idle()
+        elif self._guarded and id(writer) not in self._fenced:
+            if positions := self._positions_of(writer):
+                finish_copy()
+                self._lift(positions)
+            self._fenced[id(writer)] = writer
+        return not self._guarded
+
+    def _positions_of(self, writer: Optimizer) -> list[int]:
+        with self._lock:
+            if not self._by_storage:  # not in `save`, where it would add to the stall
+                for position, tensor in self._guarded.items():
+                    self._by_storage.setdefault(storage_id(tensor), []).append(position)
+        return [
+            position for storage in _storages_of(writer) for position in self._by_storage.get(storage, ())
+        ]
+
+    def _lift_idle(self) -> None:
+        with self._lock:
+            self.drop_clones()
+            if not thread_that_may_use_tensors():
+                dense = {position: one for position, one in self._guarded.items() if storage_id(one)}
+                self._lift(unaliased(dense, self._tied))
+            self._guarded, self._tied = {}, []
+
+    def _lift(self, positions: list[int]) -> None:
+        with self._lock:  # two threads may step the same tensors
+            self.drop_clones()
+            for position in self._guarded.keys() & positions:
+                if self._guarded.pop(position).data_ptr() != self._addresses[position]:
+                    self._moves[position] += 1
+                else:
+                    self._moves.pop(position, None)
+            if not self._guarded:
+                self._tied = []

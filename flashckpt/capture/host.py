@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.optim import Optimizer
 
 from flashckpt._native import Copy
 from flashckpt.capture.blocking import copy_irregular
 from flashckpt.capture.devices import HOST
-from flashckpt.capture.guard import Guardable, Guards, lazy_clones_work
+from flashckpt.capture.guard import Guardable, Guards
 from flashckpt.capture.layout import Layout, Rows
 from flashckpt.capture.sources import Sources
 from flashckpt.memory.slot import Slot
@@ -47,9 +48,9 @@ class HostMover:
         rows = layout.rows[HOST]
         irregular = [item for item in layout.irregular if sources.devices[item[0].tensor] == HOST]
         is_guarded = np.zeros(len(tensors), dtype=bool)
-        if guardable and layout.size >= _SMALLEST_DEFERRED and lazy_clones_work(torch.device("cpu")):
+        if guardable and layout.size >= _SMALLEST_DEFERRED:
             wanted = self._worth_guarding(rows) + [box.tensor for box, _, _ in irregular]
-            self._guards = Guards(tensors, sources, guardable, dict.fromkeys(wanted))
+            self._guards = Guards(tensors, sources, guardable, wanted)
             is_guarded[list(self._guards.clones)] = True
         self._irregular = [item for item in irregular if is_guarded[item[0].tensor]]
         self._rearranging = threading.Lock()
@@ -98,7 +99,5 @@ class HostMover:
         if self._slot.hurry():
             self._copy_deferred(max(1, self._cores - self._background_threads))
 
-    def fence(self) -> None:
-        if self._guards:
-            self.hurry()
-            self._guards.lift()
+    def fence(self, writer: Optimizer | None) -> bool:
+        return not self._guards or self._guards.lift(writer, self.hurry)

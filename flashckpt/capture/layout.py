@@ -5,14 +5,25 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Raw
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
 from flashckpt.capture.sources import Sources
 from flashckpt.format.checksums import content_id
-from flashckpt.format.parts import PAGE, Box, PartLayout, cut_into_parts, part_size_for, round_up
+from flashckpt.format.keys import Patterns
+from flashckpt.format.parts import (
+    LARGEST_PART,
+    PAGE,
+    Box,
+    PartLayout,
+    cut_into_parts,
+    part_size_for,
+    round_up,
+    split_rows,
+)
 from flashckpt.format.schema import Branch, Outline, Part, Piece, TensorEntry
-from flashckpt.format.snapshots import add_blob, balance
+from flashckpt.format.snapshots import DDP_GROUP, add_blob, balance
 from flashckpt.state.kinds import Leaf
 from flashckpt.state.values import DTYPE_NAMES
 
@@ -52,8 +63,14 @@ class PlacedPart(NamedTuple):
 
 class Layout:
     def __init__(
-        self, branches: dict[str, Branch], leaves: list[Leaf], sources: Sources, split: Split
+        self,
+        branches: dict[str, Branch],
+        leaves: list[Leaf],
+        sources: Sources,
+        split: Split,
+        replicated: Patterns,
     ) -> None:
+        """`replicated` are the keys that the user has declared equal on all ranks."""
         self.size = 0
         self.parts: list[PlacedPart] = []
         self.inline: list[Box] = []
@@ -65,6 +82,7 @@ class Layout:
         self.bytes_by_kind: Counter[str] = Counter()
         self.blobs: dict[str, Raw] = {}
         self._sources = sources
+        self._replicated = replicated
         self._replicas: dict[str, int] = {}
         self._rows: list[int] = []
         self._sample_rows: list[int] = []
@@ -118,10 +136,16 @@ class Layout:
         sharers = (
             split.world if replica_set in (_REPLICATED, _OWN_LARGE) else self._replicas.get(replica_set, 1)
         )
-        layouts = cut_into_parts(boxes, part_size_for(sum(box.size for box in boxes), sharers))
+        # Any holder's copy of a part may be stored or restored. If replicas differ, a tensor in several
+        # parts could become a mixture that no rank had.
+        has_replicas = split.world > 1 and not is_own
+        part_size = part_size_for(sum(box.size for box in boxes), sharers)
+        layouts = cut_into_parts(boxes, part_size, keep_whole=has_replicas)
         parts = [Part(content_id(layout.header), layout.size, layout.block) for layout in layouts]
         copiers = range(split.local_ranks) if replica_set == _REPLICATED else [split.local_rank]
-        copier = balance((part, copiers) for part in parts)
+        # By their tensors alone, whose sizes `Forecast` knows.
+        sizes = [layout.size - len(layout.header) for layout in layouts]
+        copier = balance((replace(part, size=size), copiers) for part, size in zip(parts, sizes, strict=True))
         for part, layout in zip(parts, layouts, strict=True):
             at = self._allot(part.size, PAGE) if copier[part.id] == split.local_rank else None
             for box in layout.boxes:
@@ -131,20 +155,37 @@ class Layout:
                 if at is not None:
                     self._route(box, at + box.start)
             self.parts.append(PlacedPart(part, layout, at, is_own))
-        if split.world > 1 and not is_own:
+        if has_replicas:
             self._place_samples(boxes, [part.id for part in parts])
 
     def _place_samples(self, boxes: list[Box], part_ids: list[str]) -> None:
-        samples = []
+        groups: dict[str, list[tuple[str, int, int]]] = defaultdict(list)
         for box in boxes:
-            if box.size and box.tensor not in self._sources.irregular:
-                size = min(_SAMPLE, box.size)
-                starts = dict.fromkeys((box.size - size) * third // 2 // 16 * 16 for third in range(3))
-                at = self._allot(size * len(starts), 16)
-                for number, start in enumerate(starts):
-                    self._sample_rows += (box.tensor, start, at + number * size, size)
-                samples.append((box.name, at, size * len(starts)))
-        self.samples[content_id(" ".join(part_ids + [name for name, _, _ in samples]).encode())] = samples
+            if spans := self._sampled_spans(box):
+                at = start = self._allot(sum(size for _, size in spans), 16)
+                for source, size in spans:
+                    self._sample_rows += (box.tensor, source, at, size)
+                    at += size
+                kind = self.outline.tensors[box.name].kind
+                is_ddp = kind == "replicated" and not self._replicated.match(box.name)
+                groups[DDP_GROUP if is_ddp else ""].append((box.name, start, at - start))
+        for prefix, samples in groups.items():
+            names = [name for name, _, _ in samples]
+            self.samples[prefix + content_id(" ".join(part_ids + names).encode())] = samples
+
+    def _sampled_spans(self, box: Box) -> list[tuple[int, int]]:
+        """The offsets and sizes of a tensor's first, middle and last elements, whatever its strides."""
+        strides, is_conj, is_neg = self._sources.irregular.get(box.tensor, (None, False, False))
+        if not box.size or is_conj or is_neg:  # then its bytes are not its values
+            return []
+        size = min(_SAMPLE, box.size)
+        starts = dict.fromkeys((box.size - size) * third // 2 // 16 * 16 for third in range(3))
+        if strides is None:
+            return [(start, size) for start in starts]
+        element_size = self._sources.dtypes[box.tensor].itemsize
+        elements = np.add.outer(list(starts), np.arange(0, size, element_size)).ravel() // element_size
+        offsets = np.dot(strides, np.unravel_index(elements, box.shape)) * element_size
+        return [(offset, element_size) for offset in offsets.tolist()]
 
     def _allot(self, size: int, alignment: int) -> int:
         at = round_up(self.size, alignment)
@@ -153,8 +194,10 @@ class Layout:
 
     def _route(self, box: Box, at: int) -> None:
         if box.size and box.tensor in self._sources.irregular:
-            first_row = box.source // (box.size // box.shape[0]) if box.shape else 0
-            self.irregular.append((box, first_row, at))
+            # In pieces, since a device needs room to rearrange each.
+            for piece in split_rows(box, LARGEST_PART) if box.size > LARGEST_PART else (box,):
+                first_row = piece.source // (piece.size // piece.shape[0]) if piece.shape else 0
+                self.irregular.append((piece, first_row, at + piece.source - box.source))
         elif box.size:
             self._rows += (box.tensor, box.source, at, box.size)
 

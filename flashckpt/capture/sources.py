@@ -1,5 +1,6 @@
 """Where a state's tensors lie and what they look like. No Python loop runs unless they have changed."""
 
+from collections.abc import Callable
 from functools import cached_property
 from itertools import compress
 from operator import attrgetter, not_
@@ -17,6 +18,9 @@ from flashckpt.state.walk import Flat, refusal
 
 _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
+data_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
+"""Where torch allows, it leaves alone a guard that another thread may be lifting."""
+
 
 def _flaw(tensor: Tensor) -> str | None:
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -25,7 +29,7 @@ def _flaw(tensor: Tensor) -> str | None:
         return f"a tensor of {tensor.dtype}"
     if tensor.dim() > MOST_DIMENSIONS:
         return f"a tensor of more than {MOST_DIMENSIONS} dimensions"
-    if tensor.numel() and not tensor.data_ptr():
+    if tensor.numel() and not data_address(tensor):
         return "a tensor with no data (on the meta device, or freed)"
     return None
 
@@ -42,7 +46,7 @@ class Sources:
     def __init__(self, flat: Flat) -> None:
         tensors = flat.tensors
         try:
-            self.addresses: list[int] = list(map(Tensor.data_ptr, tensors))
+            self.addresses: list[int] = list(map(data_address, tensors))
             self.shapes: list[torch.Size] = list(map(_SHAPE, tensors))
         except RuntimeError:
             _refuse_flawed(flat)

@@ -50,11 +50,12 @@ def part_size_for(total: int, sharers: int) -> int:
     return max(_SMALLEST_PART, min(LARGEST_PART, total // min(8 * sharers, 512)))
 
 
-def cut_into_parts(boxes: Iterable[Box], part_size: int) -> list[PartLayout]:
+def cut_into_parts(boxes: Iterable[Box], part_size: int, *, keep_whole: bool = False) -> list[PartLayout]:
+    """With `keep_whole`, a box that is larger than `part_size` gets a part to itself."""
     groups: list[list[Box]] = []
     room = -1
     for whole in boxes:
-        for box in (whole,) if whole.size <= part_size else _split_rows(whole, part_size):
+        for box in (whole,) if keep_whole or whole.size <= part_size else split_rows(whole, part_size):
             if box.size > room or len(groups[-1]) == _MOST_TENSORS:
                 groups.append([])
                 room = part_size
@@ -63,13 +64,14 @@ def cut_into_parts(boxes: Iterable[Box], part_size: int) -> list[PartLayout]:
     return [lay_out(group) for group in groups]
 
 
-def _split_rows(box: Box, part_size: int) -> Iterator[Box]:
+def split_rows(box: Box, part_size: int) -> Iterator[Box]:
     row_size = box.size // box.shape[0]
     rows = max(1, part_size // row_size)
     for first in range(0, box.shape[0], rows):
         shape = (min(rows, box.shape[0] - first), *box.shape[1:])
         offset = (box.offset[0] + first, *box.offset[1:])
-        yield Box(box.tensor, box.name, box.dtype, offset, shape, shape[0] * row_size, first * row_size)
+        source = box.source + first * row_size
+        yield Box(box.tensor, box.name, box.dtype, offset, shape, shape[0] * row_size, source)
 
 
 def lay_out(boxes: list[Box]) -> PartLayout:

@@ -12,6 +12,9 @@ from flashckpt.format.schema import Holding, Part, Record, Snapshot, encode_json
 
 T = TypeVar("T")
 
+DDP_GROUP = "ddp-"
+"""Begins the name of a group of samples that may differ between ranks."""
+
 
 def add_blob(blobs: dict[str, msgspec.Raw], value: object) -> str:
     data = encode_json(value)
@@ -64,7 +67,9 @@ class Census:
         self.parts: dict[str, Part] = {}
         self.nodes: dict[str, set[int]] = defaultdict(set)
         self.drifted: set[str] = set()
-        """Groups of replicated tensors whose samples differ between ranks."""
+        """Groups of tensors that must be equal on several ranks, and whose samples are not."""
+        self.drifted_in_ddp: set[str] = set()
+        """The same, of tensors that only DDP keeps equal. Any rank's copy of those will do."""
         nodes_by_holding: dict[str, set[int]] = defaultdict(set)
         for record in snapshot.records:
             nodes_by_holding[record.holding].add(record.node)
@@ -78,7 +83,7 @@ class Census:
                     self.nodes[part.id] |= nodes
             for share, sample in holding.samples.items():
                 if samples.setdefault(share, sample) != sample:
-                    self.drifted.add(share)
+                    (self.drifted_in_ddp if share.startswith(DDP_GROUP) else self.drifted).add(share)
 
     def writers(self) -> dict[str, int]:
         """The node that writes each part. Every saver reaches the same answer."""

@@ -13,7 +13,7 @@ from flashckpt.cluster.topology import Topology
 from flashckpt.errors import Failure, StateError, UsageError, listed, ranks_named, sized
 from flashckpt.format.checksums import content_id
 from flashckpt.format.schema import Snapshot, encode_json
-from flashckpt.format.snapshots import Census, blob_ids, merge
+from flashckpt.format.snapshots import DDP_GROUP, Census, blob_ids, merge
 from flashckpt.format.validation import DriftError, is_whole
 from flashckpt.restore.view import View
 from flashckpt.state.kinds import Declared
@@ -60,6 +60,7 @@ class Agreement:
         self._known: dict[str, Raw] = {}
         self._outlines: list[str] = []
         self._ungrouped: set[str] = set()
+        self._has_warned = False
 
     def reach(self, step: int, own: Snapshot | Exception, layout: Layout, slot: memoryview) -> Snapshot:
         """The snapshot of all ranks. If any rank has failed, or they do not fit together, all raise."""
@@ -79,14 +80,25 @@ class Agreement:
             self._outlines = outlines
         if self._ungrouped and (names := self._drifted_names(layout, slot, self._ungrouped)):
             raise _drift(names)
+        if whole.world > 1 and not self._has_warned and (groups := Census(whole).drifted_in_ddp):
+            self._warn_of_drift(step, self._drifted_names(layout, slot, _names_in(layout, groups)))
         return whole
+
+    def _warn_of_drift(self, step: int, names: set[str]) -> None:
+        self._has_warned = True
+        if self._channel.rank == 0:
+            log.warning(
+                "at step %d, DDP's replicas of %s differ. Each tensor is saved whole, as one rank has it. "
+                "To keep every rank's own, name the keys in per_rank=.",
+                step,
+                listed(map(repr, sorted(names))),
+            )
 
     def _validate(self, whole: Snapshot, layout: Layout, slot: memoryview, *, trust_outlines: bool) -> None:
         try:
             has_all_parts = is_whole(whole, trust_outlines=trust_outlines)
         except DriftError as drift:
-            suspects = {name for group in drift.groups for name, _, _ in layout.samples.get(group, ())}
-            raise _drift(self._drifted_names(layout, slot, suspects)) from None
+            raise _drift(self._drifted_names(layout, slot, _names_in(layout, drift.groups))) from None
         if not has_all_parts:
             raise StateError(
                 "the ranks of a node hold different replicated keys, so nobody copied some of them. "
@@ -102,8 +114,9 @@ class Agreement:
 
     def _find_ungrouped(self, layout: Layout) -> set[str]:
         """Shards whose replicas sit in different rank groups. The per-group digests cannot compare them."""
+        groups = [group for group in layout.samples if not group.startswith(DDP_GROUP)]
         return self._disputed(
-            [(_box(layout, name), share) for share, taken in layout.samples.items() for name, _, _ in taken]
+            [(_box(layout, name), group) for group in groups for name, _, _ in layout.samples[group]]
         )
 
     def _drifted_names(self, layout: Layout, slot: memoryview, suspects: set[str]) -> set[str]:
@@ -123,6 +136,10 @@ class Agreement:
             for box, version in claims:
                 versions[box].add(version)
         return {name for (name, _), found in versions.items() if len(found) > 1}
+
+
+def _names_in(layout: Layout, groups: set[str]) -> set[str]:
+    return {name for group in groups for name, _, _ in layout.samples.get(group, ())}
 
 
 def _box(layout: Layout, name: str) -> _NamedBox:

@@ -10,7 +10,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ from flashckpt.memory.slot import Slot
 from flashckpt.pipeline.handle import SaveHandle
 from flashckpt.saver.client import SaverClient
 from flashckpt.saver.protocol import Access, Settings
+from flashckpt.signals import give_way_to_signals, wait_for
 from flashckpt.threads import SerialWorker
 
 log = logging.getLogger("flashckpt")
@@ -189,6 +190,7 @@ class Engine:
             self._channel.check()
 
     def why_no_slot(self) -> str:
+        give_way_to_signals()
         self.raise_if_cut_off()
         return self.why_busy()
 
@@ -208,8 +210,8 @@ class Engine:
         saves = self.unfinished
         if timeout is None:  # helping takes as long as it takes
             self._hurry()
-        wait([save.done for save in saves], timeout)
-        if not all(save.handle.persisted.done() for save in saves):
+        is_done = wait_for([save.done for save in saves], timeout)
+        if not (is_done or wait_for([save.handle.persisted for save in saves], 0)):
             raise WaitTimeoutError(f"the saves are not done yet: {self.why_busy()}")
 
     def close(self, *, keep_memory: bool) -> None:

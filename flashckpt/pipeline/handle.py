@@ -1,11 +1,14 @@
 """What `save` returns, and what `on_commit` is given."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from flashckpt.capture.capturer import Capture
+from flashckpt.errors import UsageError
+from flashckpt.signals import wait_for
 
 T = TypeVar("T")
 
@@ -15,14 +18,26 @@ class HelpedFuture(Future[T]):
 
     def __init__(self, capture: Capture | None) -> None:
         super().__init__()
+        self._process = os.getpid()
         self._hurry: Callable[[], None] | None = capture.hurry if capture else None
         self.set_running_or_notify_cancel()  # a save cannot be cancelled
         self.add_done_callback(_forget)
 
     def result(self, timeout: float | None = None) -> T:
-        if timeout is None and (hurry := self._hurry):
+        if timeout is None and os.getpid() == self._process and (hurry := self._hurry):
             hurry()
-        return super().result(timeout)
+        self._wait(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception()
+
+    def _wait(self, timeout: float | None) -> None:
+        if os.getpid() != self._process and not self.done():
+            raise UsageError("a forked child cannot wait for its parent's save")
+        if not wait_for([self], timeout):
+            raise TimeoutError
 
 
 def _forget(future: Any) -> None:

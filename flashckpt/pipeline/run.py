@@ -4,8 +4,8 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ from flashckpt.restore.targets import Targets
 from flashckpt.saver.environment import access_to, checked_options, launch_settings
 from flashckpt.saver.protocol import Flush
 from flashckpt.saver.upload import lift_upload_limit
+from flashckpt.signals import uninterrupted
 from flashckpt.state.kinds import Declared
 from flashckpt.storage.backends import open_store
 from flashckpt.storage.limits import Limits
@@ -80,6 +81,7 @@ class Run:
     def __init__(self, options: RunOptions, group: dist.ProcessGroup | None, timeout: float) -> None:
         self.options = options
         self._sequence = 0
+        self._is_restoring = False
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._closing = threading.RLock()
         self.is_closed, self._why_closed = False, ""
@@ -144,11 +146,15 @@ class Run:
     def origin(self) -> Origin:
         return Origin(self.launch.store, self.channel, self.launch.topology, self.launch.root)
 
+    @uninterrupted
     def save(
         self, step: int, state: Mapping[Any, Any], persist: bool | None, metrics: dict[str, float | None]
     ) -> SaveHandle:
+        self.check_open()
         launch, engine = self.launch, self.engine
         engine.raise_if_cut_off()
+        if self._is_restoring:
+            raise UsageError("cannot save in the middle of restore, which has filled only part of the state")
         if step < launch.floor:
             raise UsageError(
                 f"cannot save step {step}: {launch.store.url} is already at step {launch.floor}. Call "
@@ -170,6 +176,15 @@ class Run:
         )
         return save.handle
 
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        """A signal handler may try to save meanwhile."""
+        try:
+            self._is_restoring = True
+            yield
+        finally:
+            self._is_restoring = False
+
     def resume_from(self, restored: Candidate | None, inventory: Inventory, *, is_partial: bool) -> None:
         self.launch.resume_from(restored, inventory, is_partial=is_partial)
         self.options.schedule.resume_from(restored.step if restored else None)
@@ -187,30 +202,30 @@ class Run:
             return
         if outline:
             self._capturer.growth.begin(outline)
-        forecast, sharers = self._forecast(state, restored)
+        forecast, split = self._forecast(state, restored), self._capturer.split
         self._close_earlier(lambda other: False)
         if self.launch.jobs_saving_here():  # this one can only be a reader
             return
         # The forecast errs on the large side. Where that does not fit, the first save takes what it needs.
-        if not self.engine.room.shortage(size := round_up(forecast.slot_size(sharers), HUGE_PAGE)):
+        if not self.engine.room.shortage(size := round_up(forecast.slot_size(split), HUGE_PAGE)):
             self.engine.prepare(self._pool, size)
         elif self.launch.topology.leads_node:
-            mean = forecast.own_bytes + forecast.replicated_bytes // sharers
+            mean = forecast.own_bytes + sum(forecast.replicated_sizes) // split.local_ranks
             if shortage := self.engine.room.shortage(mean):
                 log.warning("this job will not be able to save: %s", shortage)
 
-    def _forecast(self, state: Mapping[Any, Any], restored: Targets | None) -> tuple[Forecast, int]:
-        """With the number of ranks that share the copying of its replicated part."""
+    def _forecast(self, state: Mapping[Any, Any], restored: Targets | None) -> Forecast:
+        """It also settles which ranks share the copying of the replicated part."""
         channel = self.channel
         if restored and channel.world == 1 and not torch.cuda.is_initialized():  # no need for a walk
-            return Forecast.of_own(restored.size, len(restored.tensors)), 1
+            return Forecast.of_own(restored.size, len(restored.tensors))
         forecast = channel.run_and_vote("restore", partial(self._capturer.forecast, state))
         groups = channel.all_gather("restore", forecast.replicated_keys, str)
         alike = next(ranks for _, ranks in groups if channel.rank in ranks)
         sharers = [rank for rank in self.launch.topology.local_ranks if rank in alike]
         self._capturer.split = Split(channel.world, sharers.index(channel.rank), len(sharers))
         self._pool.pinner = self._capturer.pinner
-        return forecast, len(sharers)
+        return forecast
 
     def _close_earlier(self, is_replaced: Callable[["Run"], bool]) -> None:
         """In one process, as in a notebook, a new Checkpointer takes the place of the directory's last."""

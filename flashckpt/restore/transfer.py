@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 from flashckpt.cluster.channel import Channel, Lane
@@ -13,7 +14,7 @@ from flashckpt.restore.plan import Transfer
 from flashckpt.restore.targets import Targets
 from flashckpt.storage.reading import Read, read_all, read_verified, windows
 from flashckpt.storage.store import Store
-from flashckpt.threads import in_background
+from flashckpt.threads import Gate, in_background
 
 _PEER_WINDOW = 4 << 20
 _PEER_LOOKAHEAD = 3
@@ -52,8 +53,16 @@ class Fetch:
         self._store = store
         self._memory = memory
         self._targets = targets
+        self._gate = Gate()
 
     def run(self, transfers: list[Transfer], threads: int) -> None:
+        """However it ends, no thread writes to the tensors afterwards."""
+        try:
+            self._run(transfers, threads)
+        finally:
+            self._gate.close()
+
+    def _run(self, transfers: list[Transfer], threads: int) -> None:
         routes = [
             (transfer, route) for transfer in transfers if (route := transfer.route(self._channel.rank))
         ]
@@ -78,16 +87,16 @@ class Fetch:
         return self._store.read_size if transfer.copy.path else _PEER_WINDOW
 
     def _fill_locally(self, transfers: list[Transfer], threads: int) -> None:
-        parts = self._targets.parts
+        def deliver(read: Read, data: memoryview) -> None:
+            self._gate.run(partial(self._targets.parts[read.stored.part.id].deliver, read.start, data))
+
         try:
-            self._targets.deliver_inline()
-            self._targets.deliver_snapshot(self._memory, threads)
+            self._gate.run(self._targets.deliver_inline)
+            self._gate.run(partial(self._targets.deliver_snapshot, self._memory, threads))
             reads = [
                 _read(one, *window) for one in transfers for window in windows(one.ranges, self._window(one))
             ]
-            damage = read_all(
-                self._store, reads, lambda read, data: parts[read.stored.part.id].deliver(read.start, data)
-            )
+            damage = read_all(self._store, reads, deliver)
             self.damage |= {
                 one.copy.label: damage[one.copy.path] for one in transfers if one.copy.path in damage
             }

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from flashckpt.capture.blocking import copy_irregular
 from flashckpt.capture.cuda.bounce import Bounce
@@ -146,16 +147,18 @@ class CudaMover:
     def complete(self) -> None:
         with self._device.entered():
             self._done.synchronize()
-        self.fence()
+        self.fence(None)
         if self._watch and self._watch.was_bypassed:
             raise UsageError(
-                "optimizer state was given to set_ or assigned to .data while it was being copied, so "
+                "optimizer state was assigned to another tensor's .data while it was being copied, so "
                 "the copy may have changed. Do that before save, or pass capture='eager'."
             )
 
     def hurry(self) -> None:
         """The device needs no help."""
 
-    def fence(self) -> None:
+    def fence(self, writer: Optimizer | None) -> bool:
+        """Any thread may end a watch, so it does not matter whose step this is."""
         if self._watch:
             self._watch.end()
+        return True

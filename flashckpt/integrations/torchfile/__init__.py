@@ -22,6 +22,7 @@ from flashckpt.pipeline.file_saves import FileRemoval, FileRun
 from flashckpt.pipeline.handle import HelpedFuture
 from flashckpt.pipeline.pending_files import finish_for_dead, wait_for_living
 from flashckpt.saver.environment import checked_options
+from flashckpt.signals import uninterrupted
 from flashckpt.storage.store import (
     Directory,
     StorageOptions,
@@ -76,10 +77,16 @@ def async_save(
             return done
         locations = list(dict.fromkeys(map(_writable, [f, *copies])))
         options = None if all(map(is_local, locations)) else copy.deepcopy(checked_options(storage_options))
-        fence()
-        run = _started()
-        save = run.save(*pickling.dump(obj, None, pickle_module, pickle_protocol), locations, options)
-        return _without_result(save)
+        return _save(obj, pickle_module, pickle_protocol, locations, options)
+
+
+@uninterrupted
+def _save(
+    obj: object, pickle_module: Any, protocol: int, locations: list[str], options: StorageOptions
+) -> Future[None]:
+    fence()
+    run = _started()
+    return _without_result(run.save(*pickling.dump(obj, None, pickle_module, protocol), locations, options))
 
 
 def load(

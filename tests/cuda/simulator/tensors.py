@@ -10,7 +10,7 @@ from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from flashckpt.capture.guard import tensors_on
+from flashckpt.capture.references import tensors_on
 from tests.cuda.simulator.runtime import index_of
 
 _QUERIES = {
