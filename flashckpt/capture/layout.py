@@ -104,7 +104,9 @@ class Layout:
                 continue
             dtype, shape = DTYPE_NAMES[sources.dtypes[position]], tuple(sources.shapes[position])
             whole, offset = leaf.shard[:2] if leaf.shard else (shape, (0,) * len(shape))
-            self.outline.tensors[leaf.name] = TensorEntry(dtype, whole, leaf.kind, leaf.is_array, [])
+            self.outline.tensors[leaf.name] = TensorEntry(
+                dtype, whole, leaf.kind, leaf.is_array, [], leaf.device
+            )
             self.bytes_by_kind[leaf.kind] += size
             if split.world == 1 or leaf.kind == "replicated":
                 replica_set = _REPLICATED

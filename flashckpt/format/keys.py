@@ -23,7 +23,7 @@ def _segment(key: object) -> str:
     if type(key) is str:
         return _text_segment(key)
     if isinstance(key, Enum):
-        return _segment(key.value)
+        return _segment(key._value_)
     if isinstance(key, str):
         return _text_segment(str.__str__(key))
     return "%~" + quote(repr(_without_classes(key)), safe="(),.' ")
@@ -32,9 +32,11 @@ def _segment(key: object) -> str:
 def _without_classes(key: object) -> object:
     """A key as a reader gets it, who must find the same name."""
     if isinstance(key, Enum):
-        return _without_classes(key.value)
+        return _without_classes(key._value_)
+    if isinstance(key, str):
+        return str.__str__(key)
     is_tuple = isinstance(key, tuple) and (type(key) is tuple or hasattr(key, "_fields"))
-    return tuple(map(_without_classes, cast(tuple[object], key))) if is_tuple else key
+    return tuple(map(_without_classes, tuple.__iter__(cast(tuple[object], key)))) if is_tuple else key
 
 
 @lru_cache(maxsize=256)  # every save spells the same few keys, such as "lr", many times

@@ -33,12 +33,13 @@ class Piece(Struct, array_like=True, gc=False):
     shape: Shape
 
 
-class TensorEntry(Struct, array_like=True, gc=False):
+class TensorEntry(Struct, array_like=True, gc=False, omit_defaults=True):
     dtype: str
     shape: Shape
     kind: Kind
     is_array: bool
     pieces: list[Piece]
+    device: str = "cpu"
 
 
 class Branch(Struct, array_like=True, gc=False):

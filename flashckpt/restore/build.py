@@ -1,7 +1,7 @@
 """Making new values from a checkpoint. Their tensors are filled later, with the rest of the targets."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -33,7 +33,15 @@ def on_host(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
+def as_saved(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Stands for the builder's own choice, which it makes from the stored tensor's device."""
+    return on_host(shape, dtype)
+
+
+@cache
 def on_device(device: torch.device) -> Allocator:
+    if device.type == "cpu":
+        return on_host
     return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
 
 
@@ -132,7 +140,7 @@ class Builder:
         return self._claims[address][0] if address and address in self._claims else None
 
     def build(
-        self, name: str, live: Any = ABSENT, allocate: Allocator = on_host, refill: bool = False
+        self, name: str, live: Any = ABSENT, allocate: Allocator = as_saved, refill: bool = False
     ) -> Any:
         """The stored value. Wherever `live` has a tensor that fits, that tensor is reused.
 
@@ -147,8 +155,10 @@ class Builder:
             return self._value(name, view.encoded(name, live), live, refill)
         if branch.type == "optimizer":
             return self._state_dict(name, children_of(live), allocate)
+        if branch.type == "names":
+            return self.keys(name)
         entry = BY_NAME[branch.type]
-        if isinstance(live, Tensor) and allocate is on_host and not live.is_cpu:
+        if isinstance(live, Tensor) and allocate is as_saved:
             allocate = on_device(live.device)
         # A sparse tensor's indices may be shared, and a quantized one gives out only copies.
         lives = {0: live} if entry is SINGLE else {} if entry in (SPARSE, QUANTIZED) else children_of(live)
@@ -163,6 +173,10 @@ class Builder:
     def keys(self, name: str, *, union: bool = False) -> list[Any]:
         """Of a stored container, as plain values."""
         return list(decode_keys(branch.keys)) if (branch := self.view.branch(name, union=union)) else []
+
+    def _allocator_for(self, device: str) -> Allocator:
+        """For a tensor that was saved from that kind of device, and has no live counterpart."""
+        return on_host
 
     def _keys(self, name: str, encoded: list[Any]) -> list[Any]:
         return decode_keys(encoded)
@@ -225,6 +239,9 @@ class Builder:
         if fits and not self.claim(name, stored, tensor):
             self.fill(name, stored, tensor)
             return live
+        if allocate is as_saved:
+            has_device = isinstance(live, Tensor) and is_fillable(live)
+            allocate = on_device(live.device) if has_device else self._allocator_for(entry.device)
         if (key := (stored[0].name, allocate)) not in self._made:  # so that tied tensors stay tied
             if fits and live is tensor:
                 tensor = (

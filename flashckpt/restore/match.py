@@ -10,14 +10,13 @@ from torch.optim import Optimizer
 
 from flashckpt.errors import listed
 from flashckpt.format.keys import ROOT, child_name, child_names
-from flashckpt.restore.build import Allocator, is_fillable, on_host, resolved, when_ready
+from flashckpt.restore.build import Allocator, as_saved, is_fillable, resolved, when_ready
 from flashckpt.restore.modules import ModuleMatch
-from flashckpt.restore.objects import ObjectBuilder
+from flashckpt.restore.objects import ObjectBuilder, load_object
 from flashckpt.restore.optimizers import OptimizerMatch, labels_in
 from flashckpt.restore.targets import Targets
 from flashckpt.restore.view import ABSENT, Stored, View
 from flashckpt.state.containers import Type, is_stateful
-from flashckpt.state.growth import GROWN
 from flashckpt.state.optimizers import ModuleEntries, ParameterNames, has_standard_form, is_plain_optimizer
 from flashckpt.state.rng import RNG
 from flashckpt.state.shards import is_sharded
@@ -51,8 +50,8 @@ class Match(ObjectBuilder):
         """Loads that alone can tell whether the checkpoint fits. They run first, and can be undone."""
         self.backups: list[Any] = []
         """The tensors that trials write, besides the targets."""
-        self._grown = set(self.keys(GROWN)) if GROWN in view.outline.branches else set()
         self._optimizers: list[tuple[str, Optimizer, Any]] = []
+        self._misshapen: list[str] = []
         self._last_actions: list[Callable[[], object]] = []
         self._mapping(ROOT, state)
         names = ParameterNames(self.modules)
@@ -68,6 +67,11 @@ class Match(ObjectBuilder):
             lines.append(f"not in the checkpoint: {listed(self.missing)}")
         if self.strict and unexpected:
             lines.append(f"only in the checkpoint: {listed(unexpected)}")
+        if late := list(filter(self.changes.is_left_to_script, self._misshapen + unexpected * self.strict)):
+            lines.append(
+                f"The run added or resized {listed(late)} after it began. Make the same change before "
+                "restore; load(keys=...) gives the stored values."
+            )
         if self.strict and lines:
             lines.append("strict=False skips absent keys and casts dtypes; shapes must always match.")
         return "\n".join(f"  {line}" for line in lines)
@@ -90,12 +94,15 @@ class Match(ObjectBuilder):
     def wants(self, name: str) -> bool:
         return True
 
+    def wants_all(self, name: str) -> bool:
+        return True
+
     def leave(self, parent: str, keys: Iterable[Any]) -> None:
         names = (child_name(parent, key) for key in keys)
         self.left_over += [name for name in names if self.wants(name) and not self.view.is_personal(name)]
 
     def build(
-        self, name: str, live: Any = ABSENT, allocate: Allocator = on_host, refill: bool = False
+        self, name: str, live: Any = ABSENT, allocate: Allocator = as_saved, refill: bool = False
     ) -> Any:
         if self.fill_if_plain(name, live):
             return live
@@ -112,7 +119,7 @@ class Match(ObjectBuilder):
             return live
         if name in self.self_loaded:
             return self.build(name, live)
-        if name in self._grown and self.view.has(name) and not _has_identity(live):
+        if self.changes.has_grown(name) and self.view.has(name) and not _has_identity(live):
             return self.build(name, live, refill=True)
         if isinstance(live, Tensor) or is_sharded(live):
             return self.match_tensor(name, live)
@@ -138,7 +145,7 @@ class Match(ObjectBuilder):
         stored = self.state_dict_for(name, state_dict)
         # Generators come last, since other objects may draw from them as they load.
         actions = self._last_actions if isinstance(live, RNG) else self.actions
-        actions.append(lambda: live.load_state_dict(resolved(stored)))
+        actions.append(partial(load_object, name, live, stored))
 
     def state_dict_for(self, name: str, live: Any) -> Any:
         return self.build(name, live)
@@ -184,6 +191,7 @@ class Match(ObjectBuilder):
 
     def _has_shape(self, name: str, live: Any, shape: tuple[int, ...]) -> bool:
         if not (fits := live.shape == shape):
+            self._misshapen.append(name)
             self.mismatched.append(f"{name}: shape {tuple(live.shape)} here, {shape} in the checkpoint")
         return fits
 
@@ -239,8 +247,28 @@ class Match(ObjectBuilder):
         return {spelled[key]: new for key, new in replaced.items()}
 
     def _mapping(self, name: str, live: MutableMapping[Any, Any]) -> None:
-        for key, new in self._by_key(name, live).items():
-            self.actions.append(partial(_set_item, live, key, new))
+        changed = self._changed_keys(name, live)
+        lives = {key: child for key, child in {**live, **changed}.items() if changed.get(key) is not ABSENT}
+        replaced = changed | self._by_key(name, lives)
+        if replaced and not isinstance(live, MutableMapping):
+            self.mismatched.append(f"{listed(map(str, replaced))}: the state is read-only. Pass a dict.")
+        self.actions += [partial(_set_item, live, key, new) for key, new in replaced.items()]
+
+    def _changed_keys(self, name: str, live: MutableMapping[Any, Any]) -> dict[Any, Any]:
+        """A placeholder for each key that the run added, and ABSENT for each that it removed."""
+        changed: dict[Any, Any] = {}
+        stored = self._keys(name, branch.keys) if self.changes and (branch := self.view.branch(name)) else []
+        for key in [*stored, *live] if stored else ():
+            child = child_name(name, key)
+            if not (self.changes.came_or_went(child) and self.wants_all(child)) or self.view.keeps_live(
+                child
+            ):
+                continue
+            if key not in live:
+                changed[key] = None
+            elif not self.view.has(child) and not any(map(_has_identity, descendants(live[key]))):
+                changed[key] = ABSENT
+        return changed
 
     def _container(self, name: str, entry: Type, live: Any) -> Any:
         if not self.view.branch(name):
@@ -254,11 +282,14 @@ class Match(ObjectBuilder):
         if self.refill(entry, live, parts):
             return live
         extra = type(live) if entry.class_from else entry.extra and entry.extra(live)
-        return when_ready(lambda ready: self._new(entry, ready, extra), parts)
+        return when_ready(lambda ready: self.joined(entry, ready, extra), parts)
 
 
 def _set_item(container: Any, key: Any, value: Any) -> None:
-    container[key] = resolved(value)
+    if value is ABSENT:
+        del container[key]
+    else:
+        container[key] = resolved(value)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from flashckpt.errors import listed
 from flashckpt.format.keys import child_name, child_names
 from flashckpt.restore.build import (
     Allocator,
@@ -16,6 +17,7 @@ from flashckpt.restore.build import (
     resolved_parts,
     when_ready,
 )
+from flashckpt.restore.objects import load_object
 from flashckpt.restore.pairing import Pairing
 from flashckpt.restore.view import ABSENT
 from flashckpt.state.optimizers import (
@@ -80,7 +82,9 @@ class OptimizerMatch:
         if len(stored_groups) != len(optimizer.param_groups):
             match.mismatched.append(
                 f"{name}: {len(optimizer.param_groups)} parameter groups here, "
-                f"{len(stored_groups)} in the checkpoint"
+                f"{len(stored_groups)} in the checkpoint, whose groups begin with "
+                f"{listed(repr(key) for group in stored_groups for key in group['params'][:1])}. "
+                "Make the same groups before restore, as with add_param_group."
             )
             return
         members = [group["params"] for group in stored_groups]
@@ -293,7 +297,7 @@ class OptimizerMatch:
         lives = self._state_dict["param_groups"]
         groups = [live | resolved_parts(stored) for live, stored in zip(lives, self._settings, strict=True)]
         parts = {"state": self._ready_states(), "param_groups": groups}
-        self._optimizer.load_state_dict(parts | resolved_parts(self._others))
+        load_object(self._name, self._optimizer, parts | resolved_parts(self._others))
 
 
 class _Name(str):

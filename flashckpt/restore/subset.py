@@ -57,6 +57,9 @@ class SubsetMatch(Match):
     def wants(self, name: str) -> bool:
         return self._patterns.match(name) or name in self._on_the_way
 
+    def wants_all(self, name: str) -> bool:
+        return self._patterns.match(name)
+
     def match(self, name: str, live: Any) -> Any:
         if self._patterns.match(name):
             return super().match(name, live)

@@ -46,14 +46,20 @@ class Type:
     """Whether the keys and shapes of its tensors must equal the checkpoint's."""
     has_fields: bool = False
     """Whether its class fixes its keys, so that a field which the checkpoint lacks keeps its live value."""
+    fits: Callable[[Any, Any], bool] | None = None
+    """Whether a live value of this type can take the parts, if not every one can."""
+    holds_objects: bool = False
+    """Whether the one plain value that it is split into may hold instances of stored classes."""
     reads_tensors: bool = False
     """Whether `join` must wait until the tensors among the parts are filled."""
 
 
 def is_stateful(value: Any) -> bool:
+    # A mapping's attributes may be its items, and a config may compute those.
+    owner = type(value) if hasattr(type(value), "keys") else value
     try:
-        return callable(value.state_dict) and callable(value.load_state_dict) and not isinstance(value, type)
-    except (AttributeError, KeyError):  # a dict whose items are its attributes may raise either
+        return callable(owner.state_dict) and callable(owner.load_state_dict) and not isinstance(value, type)
+    except (AttributeError, KeyError):
         return False
 
 
@@ -91,7 +97,7 @@ def factory_of(mapping: defaultdict[Any, Any]) -> Any:
 
 
 def join_defaultdict(children: dict[Any, Any], factory: Any) -> defaultdict[Any, Any]:
-    return defaultdict(factory if callable(factory) else _FACTORIES.get(str(factory)), children)
+    return defaultdict(factory if callable(factory) else _FACTORIES.get(factory), children)
 
 
 def mapping_type(cls: type, join: Callable[..., Any], extra: Callable[[Any], Any] | None = None) -> Type:

@@ -32,6 +32,7 @@ class Leaf(Struct, gc=False):
     name: str
     kind: Kind
     is_array: bool
+    device: str
     shard: Region | None = None
 
 
@@ -103,7 +104,7 @@ def leaves_of(flat: Flat, declared: Declared) -> list[Leaf]:
     for position, (tensor, (name, node, is_array)) in enumerate(
         zip(flat.tensors, flat.tensor_names(), strict=True)
     ):
-        leaves.append(leaf := Leaf(name, "rank", is_array))
+        leaves.append(leaf := Leaf(name, "rank", is_array, "cpu" if tensor.is_cpu else tensor.device.type))
         if position in flat.sharded:
             try:
                 leaf.kind, leaf.shard = "sharded", region_of(flat.sharded[position])

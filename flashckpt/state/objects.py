@@ -1,42 +1,24 @@
 """Instances of the user's and of libraries' classes, as data. A checkpoint holds only the class's name."""
 
+import copy
 import copyreg
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
-from enum import Enum
+from enum import Enum, Flag
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, Generic
 
 import numpy as np
 
+from flashckpt.state.classes import class_attribute, qualified_name
 from flashckpt.state.containers import Unstorable, refill_dict
 
 _ATTRIBUTES, _MIRROR = "__dict__", "__mirror__"
 _WRAPPED = (str, bytes, int, float, tuple, list, set)
+_PRINTED = ("builtins", "datetime", "decimal", "fractions", "numpy", "pathlib", "torch", "uuid")
 _IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
-
-
-def qualified_name(code: Any) -> str:
-    """Of a class or function. A spawned worker knows the main script as `__mp_main__`."""
-    module = str(getattr(code, "__module__", None)).replace("__mp_main__", "__main__")
-    return f"{module}:{getattr(code, '__qualname__', code.__name__)}"
-
-
-def loaded_classes(name: str) -> list[type]:
-    """The classes of that name that this process has already defined, the newest last."""
-    found, seen, short = [], set(), name.rpartition(":")[2]
-    classes: list[type] = [object]
-    subclass: type
-    for cls in classes:
-        for subclass in type.__subclasses__(cls):
-            if id(subclass) not in seen:
-                seen.add(id(subclass))
-                classes.append(subclass)
-        if cls.__qualname__ == short and qualified_name(cls) == name:
-            found.append(cls)
-    return found
 
 
 def derives_from(cls: type, module: str, name: str) -> bool:
@@ -56,7 +38,53 @@ def code_name(code: Any) -> str:
 
 def join_enum(parts: list[Any], cls: type[Enum]) -> Enum:
     name, value = parts
-    return cls[name] if name in cls.__members__ else cls(value)  # a union of flags has no name of its own
+    if type(name) is str and name in cls.__members__:
+        return cls.__members__[name]
+    if issubclass(cls, Flag) and type(value) is int:  # a union of flags has no name of its own
+        return Enum.__new__(cls, value)
+    # Not `cls(value)`, which would run `_missing_`.
+    for member in cls.__members__.values() if type(value) in (int, str) else ():
+        if type(member._value_) is type(value) and member._value_ == value:
+            return member
+    raise LookupError(f"{cls.__name__} has no such member")
+
+
+def split_enum(member: Enum) -> list[Any]:
+    return [member._name_, member._name_ if callable(member._value_) else member._value_]
+
+
+def has_member(live: Enum, parts: list[Any]) -> bool:
+    names = parts[0].split("|") if type(parts[0]) is str else []
+    return all(name in type(live).__members__ for name in names)
+
+
+def split_namedtuple(fields: Any) -> dict[str, Any]:
+    return dict(zip(type(fields)._fields, tuple.__iter__(fields), strict=True))
+
+
+def sort_key(member: Any, depth: int = 8) -> str:
+    """Orders a set's members alike on every rank, without their own `__repr__`."""
+    cls = type(member)
+    if issubclass(cls, Enum):
+        return str(member._name_)
+    if issubclass(cls, tuple):
+        children = list(tuple.__iter__(member))
+    elif cls is frozenset:
+        children = sorted(member, key=sort_key)
+    elif base := next((base for base in (str, bytes, int, float) if issubclass(cls, base)), None):
+        return base.__repr__(member)
+    elif cls.__module__ in _PRINTED:
+        return repr(member) if cls not in (list, dict, set) else ""
+    else:
+        children = list(attributes_of(member).values())
+    return ",".join(sort_key(child, depth - 1) for child in children) if depth else ""
+
+
+def exactly(cls: type, part: Any) -> Any:
+    """A stored object in its place would have its methods called."""
+    if type(part) is not cls:
+        raise TypeError(f"a part is no {cls.__name__}")
+    return part
 
 
 def is_namedtuple(cls: type) -> bool:
@@ -106,21 +134,26 @@ def is_plain_object(cls: type) -> bool:
     return is_inert(cls) and has_own_state(cls) and _inherits(cls, "__getstate__", "__setstate__")
 
 
+def _dict_of(value: Any) -> dict[str, Any]:
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
-    attributes = dict(getattr(value, "__dict__", ()))
+    attributes = dict(dict.items(_dict_of(value)))
     for name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
-        with suppress(AttributeError):
-            attributes[name] = object.__getattribute__(value, name)
+        if type(slot := class_attribute(type(value), name)) is MemberDescriptorType:
+            with suppress(AttributeError):
+                attributes[name] = slot.__get__(value)
     return attributes
 
 
 def _set_attributes(value: Any, attributes: dict[str, Any]) -> Any:
     """Past `__setattr__` and properties, as pickle does."""
-    for name, attribute in attributes.items():
-        if isinstance(getattr(type(value), name, None), MemberDescriptorType):
-            object.__setattr__(value, name, attribute)
+    for name, attribute in exactly(dict, attributes).items():
+        if type(slot := class_attribute(type(value), name)) is MemberDescriptorType:
+            slot.__set__(value, attribute)
         else:
-            object.__getattribute__(value, "__dict__")[name] = attribute
+            dict.__setitem__(object.__getattribute__(value, "__dict__"), name, attribute)
     return value
 
 
@@ -128,8 +161,15 @@ def join_object(attributes: dict[str, Any], cls: type) -> Any:
     return _set_attributes(object.__new__(cls), attributes)
 
 
+def join_pydantic(attributes: dict[str, Any], cls: type) -> Any:
+    for name in ("__pydantic_extra__", "__pydantic_private__"):  # its `__getattr__` looks into these
+        if attributes.get(name) is not None:
+            exactly(dict, attributes[name])
+    return join_object(attributes, cls)
+
+
 def refill_object(live: Any, attributes: dict[str, Any]) -> None:
-    getattr(live, "__dict__", {}).clear()
+    dict.clear(_dict_of(live))
     _set_attributes(live, attributes)
 
 
@@ -164,9 +204,10 @@ def is_dict_subclass(cls: type) -> bool:
 
 def split_dict_subclass(mapping: Any) -> dict[Any, Any]:
     """Configuration classes often repeat their items as attributes, or are their own `__dict__`."""
-    items, attributes = dict(mapping), attributes_of(mapping)
+    base: Any = OrderedDict if isinstance(mapping, OrderedDict) else dict
+    items, attributes = dict(base.items(mapping)), attributes_of(mapping)
     own = {name: value for name, value in attributes.items() if name not in items or items[name] is not value}
-    if getattr(mapping, "__dict__", None) is mapping:
+    if _dict_of(mapping) is mapping:
         items[_MIRROR] = "same"
     elif len(own) < len(attributes):
         items[_MIRROR] = "copy"
@@ -178,10 +219,10 @@ def dict_items(parts: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def refill_dict_subclass(live: Any, parts: dict[Any, Any]) -> Any:
-    items, mirror = dict_items(parts), parts.get(_MIRROR)
+    items, mirror = dict_items(parts), exactly(str, parts.get(_MIRROR, ""))
     if mirror == "same":
         object.__setattr__(live, "__dict__", live)
-    refill_object(live, (items if mirror == "copy" else {}) | parts.get(_ATTRIBUTES, {}))
+    refill_object(live, (items if mirror == "copy" else {}) | exactly(dict, parts.get(_ATTRIBUTES, {})))
     refill_dict(live, items)
     return live
 
@@ -196,23 +237,32 @@ def is_builtin_subclass(cls: type) -> bool:
 
 def split_builtin_subclass(value: Any) -> dict[str, Any]:
     base = _builtin_base(type(value), _WRAPPED)
-    content = base(value) if base in (list, set) else base.__getnewargs__(value)[0]
+    content = base(base.__iter__(value)) if base in (list, set) else base.__getnewargs__(value)[0]
     return {"value": content, _ATTRIBUTES: attributes_of(value)}
 
 
 def join_builtin_subclass(parts: dict[str, Any], cls: type) -> Any:
     base = _builtin_base(cls, _WRAPPED)
-    return refill_builtin_subclass(base.__new__(cls, parts["value"]), parts)
+    return refill_builtin_subclass(base.__new__(cls, exactly(base, parts["value"])), parts)
 
 
 def refill_builtin_subclass(value: Any, parts: dict[str, Any]) -> Any:
     if base := _builtin_base(type(value), (list, set)):
-        base.__init__(value, parts["value"])
+        base.__init__(value, exactly(base, parts["value"]))
     return _set_attributes(value, parts[_ATTRIBUTES])
 
 
 def omegaconf_content(config: Any) -> Any:
     return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
+
+
+def omegaconf_takes(config: Any, content: Any) -> bool:
+    """A structured config checks its keys and types."""
+    try:
+        refill_omegaconf(copy.deepcopy(config), content)
+    except Exception:
+        return False
+    return True
 
 
 def refill_omegaconf(config: Any, content: Any) -> None:

@@ -46,16 +46,24 @@ def check_module(view: ModuleView) -> None:
         except Unstorable as error:
             error.keys = [f"{member.prefix}*"] if member.prefix else []
             raise
+        cls: type = type(module)
+        is_parallel_layer = _is_megatron_layer(cls)
         for name, parameter in module._parameters.items():
-            if attributes := getattr(parameter, "__dict__", None):
-                _check_parameter(member, name, attributes)
+            attributes = getattr(parameter, "__dict__", None)
+            if attributes or is_parallel_layer:
+                _check_parameter(member, name, attributes or {}, is_parallel_layer and name == "weight")
 
 
-def _check_parameter(member: Member, name: str, attributes: dict[str, object]) -> None:
-    """DeepSpeed and Megatron mark the parameters of which a rank holds only a part."""
+@lru_cache(maxsize=256)
+def _is_megatron_layer(cls: type) -> bool:
+    return any(base.__module__ == "megatron.core.tensor_parallel.layers" for base in cls.__mro__)
+
+
+def _check_parameter(member: Member, name: str, attributes: dict[str, object], is_cut: bool) -> None:
+    """DeepSpeed marks the parameters of which a rank holds a part. Megatron does if it initializes them."""
     if "ds_id" in attributes:
         error = Unstorable("a parameter that DeepSpeed's ZeRO-3 has partitioned", _USE_DEEPSPEED)
-    elif attributes.get("tensor_model_parallel") and _tensor_parallel_size(member) > 1:
+    elif attributes.get("tensor_model_parallel", is_cut) and _tensor_parallel_size(member) > 1:
         error = Unstorable(
             "one rank's part of a tensor-parallel layer",
             "Pass each part as a flashckpt.Shard, or pass state_dict() to store them as per-rank values.",

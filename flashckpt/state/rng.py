@@ -55,21 +55,35 @@ def refill_torch(generator: torch.Generator, parts: dict[str, Any]) -> torch.Gen
     return generator.set_state(_as_tensor(parts["state"]))
 
 
+def is_on_device(generator: torch.Generator, parts: dict[str, Any]) -> bool:
+    return generator.device.type == parts["device"]
+
+
 def join_torch(parts: dict[str, Any]) -> torch.Generator:
     return refill_torch(torch.Generator(parts["device"]), parts)
 
 
+def _check_algorithm(name: str) -> None:
+    if name not in _BIT_GENERATORS:
+        raise Unstorable(f"a generator over {name}", "Save its bit generator's state.")
+
+
 def split_legacy(generator: Any) -> dict[str, Any]:
-    return _portable(generator.get_state(legacy=False))
+    state = generator.get_state(legacy=False)
+    _check_algorithm(state["bit_generator"])
+    return _portable(state)
 
 
 def refill_legacy(generator: Any, parts: dict[str, Any]) -> Any:
+    if generator.get_state(legacy=False)["bit_generator"] != parts["bit_generator"]:
+        bits = _BIT_GENERATORS[parts["bit_generator"]](0)
+        np.random.set_bit_generator(bits) if generator is np.random else generator.__init__(bits)
     generator.set_state(_native(parts))
     return generator
 
 
 def join_legacy(parts: dict[str, Any]) -> np.random.RandomState:
-    return refill_legacy(np.random.RandomState(_BIT_GENERATORS[parts["bit_generator"]](0)), parts)
+    return refill_legacy(np.random.RandomState(0), parts)
 
 
 def split_seeds(seeds: Any) -> dict[str, Any]:
@@ -81,8 +95,7 @@ def join_seeds(parts: dict[str, Any]) -> np.random.SeedSequence:
 
 
 def split_bits(bits: Any) -> dict[str, Any]:
-    if type(bits) not in _BIT_GENERATORS.values():
-        raise Unstorable(f"a generator over {type(bits).__name__}", "Save its bit generator's state.")
+    _check_algorithm(type(bits).__name__)
     # `spawn` draws on the seed sequence, which the state leaves out.
     return _portable(bits.state) | {"seed_sequence": split_seeds(bits.seed_seq)}
 
@@ -95,6 +108,17 @@ def refill_bits(bits: Any, parts: dict[str, Any]) -> Any:
 
 def join_bits(parts: dict[str, Any]) -> Any:
     return refill_bits(_BIT_GENERATORS[parts["bit_generator"]](0), parts)
+
+
+def has_algorithm(bits: Any, parts: dict[str, Any]) -> bool:
+    return type(bits).__name__ == parts["bit_generator"]
+
+
+def refill_numpy(generator: Any, parts: dict[str, Any]) -> None:
+    if has_algorithm(generator.bit_generator, parts):
+        refill_bits(generator.bit_generator, parts)
+    else:
+        generator.__init__(join_bits(parts))
 
 
 class RNG:

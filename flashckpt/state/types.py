@@ -63,6 +63,20 @@ def _save_moment(moment: datetime.datetime | datetime.time) -> str:
     return moment.isoformat()
 
 
+def _split_stream(stream: Any) -> list[Any]:
+    if stream.closed:
+        raise Unstorable("a closed stream", "Save its getvalue() before you close it.")
+    return [stream.getvalue(), stream.tell()]
+
+
+def _is_rewritable(stream: Any, _: Any) -> bool:
+    try:
+        stream.write(stream.read(0))
+    except (ValueError, BufferError):  # it is closed, or a view of it is held
+        return False
+    return True
+
+
 def _refill_stream(stream: Any, parts: list[Any]) -> Any:
     stream.seek(0)
     stream.truncate()
@@ -76,7 +90,7 @@ def _stream_type(name: str, cls: type, **options: Any) -> Type:
         return _refill_stream(cls(**options), parts)
 
     return Type(
-        name, cls, lambda s: [s.getvalue(), s.tell()], join, refill=_refill_stream, plain=itemgetter(0)
+        name, cls, _split_stream, join, refill=_refill_stream, plain=itemgetter(0), fits=_is_rewritable
     )
 
 
@@ -95,17 +109,26 @@ def _from_library(module: str, name: str) -> Callable[[type], bool]:
     return partial(objects.derives_from, module=module, name=name)
 
 
-def _generator_type(name: str, cls: type | Callable[[type], bool], *functions: Callable[..., Any]) -> Type:
+def _generator_type(
+    name: str, cls: type | Callable[[type], bool], *functions: Callable[..., Any], fits: Any = None
+) -> Type:
     split, join, refill = functions
-    return Type(name, cls, split, join, refill=refill, plain=itself)
+    return Type(name, cls, split, join, refill=refill, plain=itself, fits=fits)
 
 
-def _object_type(name: str, accepts: Callable[[type], bool], *, has_fields: bool, plain: Any = dict) -> Type:
+def _object_type(
+    name: str,
+    accepts: Callable[[type], bool],
+    *,
+    has_fields: bool,
+    plain: Any = dict,
+    join: Any = objects.join_object,
+) -> Type:
     return Type(
         name,
         accepts,
         objects.attributes_of,
-        objects.join_object,
+        join,
         "mapping",
         refill=objects.refill_object,
         plain=plain,
@@ -113,6 +136,18 @@ def _object_type(name: str, accepts: Callable[[type], bool], *, has_fields: bool
         is_matched_by_key=has_fields,
         has_fields=has_fields,
     )
+
+
+def _sorted_members(members: Any) -> list[Any]:
+    is_simple = set(map(type, members)) <= {int, str}
+    return sorted(members, key=repr if is_simple else objects.sort_key)
+
+
+def _join_partial(parts: dict[str, Any]) -> Any:
+    if not callable(parts["func"]):
+        raise TypeError("its function is not callable")
+    arguments, keywords = objects.exactly(tuple, parts["args"]), objects.exactly(dict, parts["keywords"])
+    return partial(parts["func"], *arguments, **keywords)
 
 
 def _bounds(span: range | slice) -> list[Any]:
@@ -150,10 +185,10 @@ TYPES = [
     Type("complex", complex, repr, complex),
     Type("bytes", bytes, _save_bytes, _load_bytes),
     Type("bytearray", bytearray, _save_bytes, lambda data: bytearray(_load_bytes(data))),
-    Type("set", set, lambda members: sorted(members, key=repr), lambda members: set(map(hashable, members))),
-    Type("frozenset", frozenset, set, frozenset),
+    Type("set", set, _sorted_members, lambda members: set(map(hashable, members)), holds_objects=True),
+    Type("frozenset", frozenset, set, frozenset, holds_objects=True),
     Type("range", range, _bounds, lambda bounds: range(*bounds)),
-    Type("slice", slice, _bounds, lambda bounds: slice(*bounds)),
+    Type("slice", slice, _bounds, lambda bounds: slice(*bounds), holds_objects=True),
     Type("Decimal", Decimal, str, Decimal),
     Type("Fraction", Fraction, Fraction.as_integer_ratio, lambda pair: Fraction(*pair)),
     Type("UUID", UUID, str, UUID),
@@ -191,19 +226,31 @@ TYPES = [
         lambda data: _load_array(data).dtype,
     ),
     _generator_type("Random", random.Random, rng.split_python, rng.join_python, rng.refill_python),
-    _generator_type("torch.Generator", torch.Generator, rng.split_torch, rng.join_torch, rng.refill_torch),
+    _generator_type(
+        "torch.Generator",
+        torch.Generator,
+        rng.split_torch,
+        rng.join_torch,
+        rng.refill_torch,
+        fits=rng.is_on_device,
+    ),
     _generator_type(
         "numpy.Generator",
         np.random.Generator,
         lambda generator: rng.split_bits(generator.bit_generator),
         lambda parts: np.random.Generator(rng.join_bits(parts)),
-        lambda generator, parts: rng.refill_bits(generator.bit_generator, parts),
+        rng.refill_numpy,
     ),
     _generator_type(
         "numpy.RandomState", np.random.RandomState, rng.split_legacy, rng.join_legacy, rng.refill_legacy
     ),
     _generator_type(
-        "numpy.BitGenerator", _below(np.random.BitGenerator), rng.split_bits, rng.join_bits, rng.refill_bits
+        "numpy.BitGenerator",
+        _below(np.random.BitGenerator),
+        rng.split_bits,
+        rng.join_bits,
+        rng.refill_bits,
+        fits=rng.has_algorithm,
     ),
     Type("numpy.SeedSequence", np.random.SeedSequence, rng.split_seeds, rng.join_seeds, plain=itself),
     mapping_type(dict, itself),
@@ -221,22 +268,24 @@ TYPES = [
         "partial",
         partial,
         lambda call: {"func": call.func, "args": call.args, "keywords": call.keywords},
-        lambda parts: partial(parts["func"], *parts["args"], **parts["keywords"]),
+        _join_partial,
         "mapping",
         plain=dict,
     ),
     Type(
         "enum",
         _below(Enum),
-        lambda member: [member.name, member.name if callable(member.value) else member.value],
+        objects.split_enum,
         objects.join_enum,
         plain=itemgetter(1),
+        fits=objects.has_member,
+        holds_objects=True,
         class_from="process",
     ),
     Type(
         "namedtuple",
         objects.is_namedtuple,
-        lambda fields: dict(zip(fields._fields, fields, strict=True)),
+        objects.split_namedtuple,
         objects.join_namedtuple,
         "mapping",
         plain=lambda fields: tuple(fields.values()),
@@ -250,6 +299,7 @@ TYPES = [
         objects.omegaconf_content,
         lambda content, cls: cls(content),
         refill=objects.refill_omegaconf,
+        fits=objects.omegaconf_takes,
         plain=itself,
         class_from="process",
     ),
@@ -258,6 +308,7 @@ TYPES = [
         _from_library("pydantic.main", "BaseModel"),
         has_fields=True,
         plain=objects.pydantic_fields,
+        join=objects.join_pydantic,
     ),
     Type(
         "dict subclass",

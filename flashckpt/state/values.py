@@ -12,8 +12,9 @@ from msgspec import Raw, Struct, json, msgpack
 
 from flashckpt.format.dtypes import DTYPES
 from flashckpt.format.schema import encode_json
+from flashckpt.state.classes import is_passive, qualified_name
 from flashckpt.state.containers import Type, Unstorable, is_stateful
-from flashckpt.state.objects import qualified_name
+from flashckpt.state.objects import exactly
 from flashckpt.state.shards import is_sharded
 from flashckpt.state.trainable import Trainable
 from flashckpt.state.types import BY_CLASS, BY_NAME, CODE, UNINITIALIZED, hashable, type_of
@@ -28,7 +29,7 @@ _COMMON = {cls: entry for cls, entry in BY_CLASS.items() if cls is not np.ndarra
 _FEWEST_ROWS = 16
 
 Code = dict[str, Any]
-"""By name: the functions and classes that a restore can take only from its own state."""
+"""By name: the functions and classes that values need. None for those that a restore can find itself."""
 Join = Callable[[Type, Any, Any], Any]
 """Makes a value from its type, its parts and its extra."""
 
@@ -79,6 +80,14 @@ def holds_live(value: Any) -> bool:
 def code_of(entry: Type, value: Any) -> Any:
     """What a checkpoint names, for a type with `class_from`."""
     return value if entry is CODE else type(value)
+
+
+def note_code(entry: Type, value: Any, name: str, code: Code) -> None:
+    cls: type = type(value)
+    if entry.class_from == "process" and is_passive(cls):
+        code.setdefault(name, None)
+    else:
+        code[name] = code_of(entry, value)
 
 
 def extra_of(entry: Type, value: Any) -> Any:
@@ -154,8 +163,8 @@ def encode(value: Any, depth: int = 0, code: Code | None = None) -> Any:
         raise Unstorable(TOO_DEEP)
     encoded: dict[str, Any] = {"type": entry.name}
     extra = encode(extra_of(entry, value), depth + 1, code) if entry.extra or entry.class_from else None
-    if entry.class_from == "state" and code is not None:
-        code[str(extra)] = code_of(entry, value)
+    if entry.class_from and code is not None:
+        note_code(entry, value, str(extra), code)
     parts, is_mapping = entry.split(value), entry.form == "mapping"
     if entry.form == "value":
         encoded["value"] = parts if type(parts) is bytes else _encode_content(entry, parts, depth + 1, code)
@@ -207,7 +216,7 @@ def join_plain(entry: Type, parts: Any, extra: Any) -> Any:
 def decode_keys(keys: Any, join: Join = join_plain) -> list[Any]:
     if type(keys) is list and SCALARS.issuperset(map(type, keys)):
         return keys
-    return list(map(hashable, decode(keys, join)))
+    return list(map(hashable, exactly(list, decode(keys, join))))
 
 
 def decode(encoded: Any, join: Join = join_plain) -> Any:
@@ -221,7 +230,9 @@ def decode(encoded: Any, join: Join = join_plain) -> Any:
         return encoded
     name, parts = encoded["type"], decode(encoded["value"], join)
     if "keys" in encoded:
-        parts = dict(zip(decode_keys(encoded["keys"], join), parts, strict=True))
-    if name in ("dict", "tuple"):  # the rows of long tables
-        return parts if name == "dict" else tuple(parts)
+        parts = dict(zip(decode_keys(encoded["keys"], join), exactly(list, parts), strict=True))
+    if name == "dict":  # the rows of long tables
+        return exactly(dict, parts)
+    if name == "tuple":
+        return tuple(exactly(list, parts))
     return join(BY_NAME[name], parts, decode(encoded.get("extra"), join))

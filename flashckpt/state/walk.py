@@ -85,7 +85,9 @@ class _Memo(dict[int, ModuleView]):
         self.first_keys: tuple[Any, ...] = ()
         """The top-level keys at the start of the run."""
         self.code: set[str] = set()
-        """The functions and classes that the state held then."""
+        """The functions and classes that the state has held, and that a restore takes only from there."""
+        self.first_classes: set[str] = set()
+        """All that it held at the start."""
 
 
 def check_is_state(state: object) -> None:
@@ -111,6 +113,10 @@ class Flat:
         """Those whose `state` is read directly."""
         self.objects: set[str] = set()
         """The names of the modules, optimizers and other objects with a state dict."""
+        self.classes: set[str] = set()
+        """The names of its values' classes, where those are stored."""
+        self.with_new_code: set[str] = set()
+        """Names under new top-level keys that hold code which only the live state can give a restore."""
         self._last = cached_views if isinstance(cached_views, _Memo) else _Memo()
         self._entries: list[ModuleEntries] = []
         self._postponed: list[tuple[str, Optimizer, int]] = []
@@ -130,11 +136,13 @@ class Flat:
             self._visit(name, generators.state_dict(), 1)
         self.views.first_keys = self._last.first_keys or self.nodes[0].keys
         self.views.code |= self._last.code
+        self.views.first_classes = self._last.first_classes if self._last.first_keys else self.classes
 
     def structure(self) -> tuple[Any, ...]:
         """Equal between two walks if every tensor has the same name, kind and placement."""
         replicas = [view.ddp_modules for view in self.modules.values()]
-        return self.nodes, replicas, list(self.sharded), list(map(placement_of, self.sharded.values()))
+        placements = list(map(placement_of, self.sharded.values()))
+        return self.nodes, replicas, list(self.sharded), placements, self.classes
 
     def tensor_names(self) -> Iterator[tuple[str, Node, bool]]:
         """For each of `tensors`: its name, its node, and whether it was a NumPy array."""
@@ -184,14 +192,17 @@ class Flat:
             self._note_code(name)
 
     def _note_code(self, name: str) -> None:
-        """A restore takes functions, and classes with their own pickling, only from its own state."""
-        found, self._code = set(self._code), {}
+        """A restore takes functions, and classes whose code would run, only from its own state."""
+        self.classes.update(self._code)
+        found, self._code = {key for key, code in self._code.items() if code is not None}, {}
         new = found - self._last.code
         if new and name.partition("/")[0] in child_names(ROOT, self._last.first_keys):
             raise Unstorable(
                 f"or holds {min(new)}, which the state did not hold at the start of the run",
                 "Save its name or its data, or put it in the state before restore.",
             )
+        if new:
+            self.with_new_code.add(name)
         self.views.code |= found
 
     def _container(self, name: str, container: Any, depth: int) -> None:
@@ -201,6 +212,8 @@ class Flat:
         if not entry or entry.form == "value" or is_sharded(container):
             entry = SINGLE
         parts, extra = entry.split(container), values.extra_of(entry, container)
+        if entry.class_from:
+            values.note_code(entry, container, extra, self._code)
         if self._code:
             self._note_code(name)
         if entry.form == "mapping":

@@ -11,8 +11,8 @@ import flashckpt
 from flashckpt.errors import StateError
 from support.states import assert_same
 from tests.states.differential import beyond_torch, check_kinds, fit
-from tests.states.test_torch_kinds import in_order
 from tests.states.test_trainable import sharded
+from tests.states.torch_kinds import in_order
 
 pytestmark = pytest.mark.libraries
 

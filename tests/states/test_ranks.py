@@ -85,6 +85,11 @@ def on_two_ranks(directory):
     with flashckpt.Checkpointer(directory) as ckpt:
         with pytest.raises(StateError, match=r"'layer/weight'.*tensor-parallel.*flashckpt\.Shard"):
             ckpt.restore({"layer": layer})
+        unmarked = type(
+            "RowParallelLinear", (nn.Linear,), {"__module__": "megatron.core.tensor_parallel.layers"}
+        )
+        with pytest.raises(StateError, match="tensor-parallel"):
+            ckpt.restore({"layer": unmarked(2, 2)})
         layer.tp_group = alone
         assert ckpt.restore({"layer": layer}) is None
         ckpt.save(1, state)

@@ -4,6 +4,7 @@ from collections import deque, namedtuple
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.ao import quantization
@@ -11,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.optim import lr_scheduler, swa_utils
 
 from tests.states.differential import beyond_torch, check_kinds, fit
-from tests.states.test_torch_kinds import mlp, trained
+from tests.states.torch_kinds import KINDS, mlp, trained
 
 
 def averaged_weights_with_a_scaler(seed):
@@ -212,5 +213,6 @@ RECIPES = [
 ]
 
 
-def test_they_resume_from_memory_and_from_storage(cluster, tmp_path):
-    check_kinds(cluster, tmp_path, RECIPES)
+@pytest.mark.parametrize("kinds", [KINDS, RECIPES], ids=["torch", "recipes"])
+def test_they_resume_from_memory_and_from_storage(cluster, tmp_path, kinds):
+    check_kinds(cluster, tmp_path, kinds)

@@ -115,7 +115,6 @@ CASES = {
     "sparse, compressed": (lambda n: torch.ones(4, 4).tril(-n).to_sparse_bsc((2, 2)), ...),
     "quantized": (quantized, ...),
     "quantized, by channel": (partial(quantized, by_channel=True), ...),
-    "tensor subclass": (lambda n: TwoTensor(torch.ones(2) * n, torch.zeros(2)), ...),
     "enum": (lambda n: Access.READ if n == 1 else Access.READ | Access.WRITE, 3),
     "namedtuple": (Point, (2, 0)),
     "namedtuple, of a tensor": (lambda n: Point(torch.ones(1) * n, n), (torch.ones(1) * 2, 2)),
@@ -132,6 +131,7 @@ CASES = {
     "set, of objects": (lambda n: {Frozen(n), Point(n)}, {(2,), (2, 0)}),
 }
 NEED_A_LIVE_VALUE = {
+    "tensor subclass": (lambda n: TwoTensor(torch.ones(2) * n, torch.zeros(2)), ...),
     "code": (lambda n: torch.tanh, "torch:_VariableFunctionsClass.tanh"),
     "partial": (lambda n: partial(max, n), {"func": "builtins:max", "args": (2,), "keywords": {}}),
     "defaultdict": (lambda n: defaultdict(Config, a=n), defaultdict(None, a=2)),

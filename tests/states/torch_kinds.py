@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import flashckpt
-from tests.states.differential import beyond_torch, check_kinds, fit
+from tests.states.differential import beyond_torch, fit
 
 
 def mlp():
@@ -276,7 +276,3 @@ KINDS = [
     other_wrappers,
     state_dict_that_is_a_tensor,
 ]
-
-
-def test_they_resume_from_memory_and_from_storage(cluster, tmp_path):
-    check_kinds(cluster, tmp_path, KINDS)
