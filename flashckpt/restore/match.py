@@ -69,7 +69,7 @@ class Match(ObjectBuilder):
             lines.append(f"only in the checkpoint: {listed(unexpected)}")
         if late := list(filter(self.changes.is_left_to_script, self._misshapen + unexpected * self.strict)):
             lines.append(
-                f"The run added or resized {listed(late)} after it began. Make the same change before "
+                f"The run added, removed or reshaped {listed(late)} after it began. Make the same change before "
                 "restore; load(keys=...) gives the stored values."
             )
         if self.strict and lines:

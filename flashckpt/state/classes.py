@@ -1,5 +1,6 @@
 """Finding a class by its stored name, where making and holding an instance runs none of its code."""
 
+from collections import namedtuple
 from enum import Flag
 from functools import lru_cache
 from types import (
@@ -18,8 +19,9 @@ _IN_C = (
     MemberDescriptorType,
     MethodDescriptorType,
     WrapperDescriptorType,
+    type(vars(namedtuple("Any", "field"))["field"]),
 )
-_TRUSTED = ("abc.", "enum.", "typing.", "pydantic.", "omegaconf.", "torch.torch_version.")
+_TRUSTED = ("abc.", "attr.", "enum.", "typing.", "pydantic.", "omegaconf.", "torch.torch_version.")
 # A fresh optimizer of torchao's holds no instance of its state's classes, so there is never a live one.
 _TRUSTED_TENSORS = ("torchao.optim.", "torchao.prototype.low_bit_optim.")
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from flashckpt.errors import listed
 from flashckpt.format.keys import ROOT, child_name, child_names
 from flashckpt.format.schema import Branch, Outline, TensorEntry
+from flashckpt.state.modules import ModuleView, overrides
 from flashckpt.state.values import DTYPE_NAMES, decode_keys
 from flashckpt.state.walk import Flat
 
@@ -66,6 +67,7 @@ class Growth:
             changed = self._other_tensors(flat) + self._other_keys(branches, flat) + top_keys
             fixed = _made_by_script(flat) if changed else set()
             self._leave_to_script([name for name in changed if name in fixed] + self._regrouped(branches))
+            self._leave_to_script(_other_objects(flat))
             free = {name for name in changed if _SCRIPT + name not in self._grown}
             self._grown.update(name for name in free if _is_outside_objects(name, flat))
             self._grown.update(_KEY + name for name in free.intersection(top_keys))
@@ -75,7 +77,7 @@ class Growth:
         if new := [name for name in names if _SCRIPT + name not in self._grown]:
             self._grown.update(_SCRIPT + name for name in new)
             log.warning(
-                "the run has added or resized %s, which restore cannot repeat. To resume from here on, the "
+                "the run has added, removed or reshaped %s, which restore cannot repeat. To resume from here on, the "
                 "script must make the same change before restore, as it must before load_state_dict.",
                 listed(new),
             )
@@ -95,9 +97,9 @@ class Growth:
         """The containers whose keys differ. Where objects have come, those objects instead."""
         names = []
         for name, old in self._start.branches.items():
-            if name not in (ROOT, GROWN) and _is_outside_objects(name, flat):
-                if changed := _changed_children(name, old, branches.get(name)):
-                    names += [child for child in changed if child in flat.objects] or [name]
+            is_free = name not in (ROOT, GROWN) and _is_outside_objects(name, flat)
+            if is_free and (changed := _changed_children(name, old, branches.get(name))):
+                names += [child for child in changed if child in flat.objects] or [name]
         return names
 
     def _regrouped(self, branches: Mapping[str, Branch]) -> list[str]:
@@ -118,12 +120,31 @@ def _changed_children(name: str, old: Branch, new: Branch | None) -> list[str]:
     return sorted(set(child_names(name, decode_keys(old.keys))) ^ set(child_names(name, keys)))
 
 
+def _other_objects(flat: Flat) -> list[str]:
+    """The outermost objects, and the entries of modules, that have come or gone."""
+    names = flat.registered_names() ^ flat.views.first_objects
+    parents = {name: name.rpartition("/")[0] for name in sorted(names)}
+    return [
+        name
+        for name, parent in parents.items()
+        if parent not in names and (parent in flat.modules or _is_outside_objects(parent, flat))
+    ]
+
+
+def _has_own_loading(view: ModuleView) -> bool:
+    return not view.is_plain or any(
+        module._load_state_dict_pre_hooks or overrides(module, "_load_from_state_dict", "load_state_dict")
+        for module, *_ in view.members
+    )
+
+
 def _made_by_script(flat: Flat) -> set[str]:
-    """Parameters, shards and objects, and the top-level keys that hold any, or that hold new code."""
+    """Parameters, buffers, shards and objects, and new top-level keys that hold any, or new code."""
     names = set(flat.objects)
+    rigid = {name for name, view in flat.modules.items() if not _has_own_loading(view)}
     for position, (tensor, (name, node, _)) in enumerate(zip(flat.tensors, flat.tensor_names(), strict=True)):
-        is_own = node.name in flat.modules or _is_outside_objects(name, flat)
-        if is_own and (position in flat.sharded or (tensor.requires_grad and tensor.is_leaf)):
+        is_fixed = position in flat.sharded or (tensor.requires_grad and tensor.is_leaf)
+        if node.name in rigid or (is_fixed and _is_outside_objects(name, flat)):
             names.add(name)
     tops = {name.partition("/")[0] for name in names | flat.with_new_code}
     return names | (tops - set(child_names(ROOT, flat.views.first_keys)))

@@ -88,6 +88,8 @@ class _Memo(dict[int, ModuleView]):
         """The functions and classes that the state has held, and that a restore takes only from there."""
         self.first_classes: set[str] = set()
         """All that it held at the start."""
+        self.first_objects: set[str] = set()
+        """What `Flat.registered_names` gave then."""
 
 
 def check_is_state(state: object) -> None:
@@ -137,6 +139,14 @@ class Flat:
         self.views.first_keys = self._last.first_keys or self.nodes[0].keys
         self.views.code |= self._last.code
         self.views.first_classes = self._last.first_classes if self._last.first_keys else self.classes
+        self.views.first_objects = (
+            self._last.first_objects if self._last.first_keys else self.registered_names()
+        )
+
+    def registered_names(self) -> set[str]:
+        """Of the objects, and of the parameters and buffers of plain modules, stored or not."""
+        plain = (child_names(name, keys) for name, keys, _ in self._entries if self.modules[name].is_plain)
+        return self.objects.union(*plain)
 
     def structure(self) -> tuple[Any, ...]:
         """Equal between two walks if every tensor has the same name, kind and placement."""

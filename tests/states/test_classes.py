@@ -5,7 +5,7 @@ import enum
 import itertools
 from collections import namedtuple
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +13,7 @@ import torch
 
 import flashckpt
 from flashckpt.errors import CheckpointError, StateError
+from flashckpt.restore import objects
 from flashckpt.state import values
 from flashckpt.state.types import BY_NAME
 from tests.states.test_types import round_trip
@@ -56,7 +57,10 @@ class Descriptor:
     __get__, __set__ = spy("__get__"), spy("__set__")
 
 
-ANY_VALUE_MAY_HAVE = "iter len bool getitem setitem contains setattr repr str index int float complex fspath bytes array lt or ror"
+ANY_VALUE_MAY_HAVE = (
+    "iter len bool getitem setitem contains setattr repr str "
+    "index int float complex fspath bytes array lt or ror"
+)
 HOOKS = ["__hash__", "__getattr__", "__getattribute__", "__del__", "state_dict", "load_state_dict"]
 
 
@@ -125,6 +129,7 @@ def test_a_crafted_checkpoint_runs_no_code_of_a_class_with_no_live_value(directo
         patch.setattr("flashckpt.state.kinds.encode", lambda value: None)
         ckpt.save(1, {f"k{number}": SimpleNamespace(number=number) for number in range(len(crafted))})
     calls.clear()
+    monkeypatch.setattr(objects, "loaded_classes", cache(objects.loaded_classes))  # for speed
     made = 0
     with flashckpt.Checkpointer(directory) as ckpt:
         for key in (f"k{number}" for number in range(len(crafted))):

@@ -35,6 +35,10 @@ def add_group(state):
     state["optimizer"].add_param_group({"params": [state["model"].weight]})
 
 
+def add_buffer(state):
+    state["model"].register_buffer("count", torch.ones(1))
+
+
 def resize(state):
     state["model"].bias.data = torch.rand(5)
 
@@ -42,9 +46,10 @@ def resize(state):
 @pytest.mark.parametrize(
     ("change", "name", "remedy"),
     [
-        (add_module, "ema", "added or resized ema.*before restore"),
+        (add_module, "ema", "reshaped ema.*before restore"),
         (add_group, "optimizer/param_groups", "'bias', 'weight'.*add_param_group"),
-        (resize, "model/bias", "added or resized model/bias.*before restore"),
+        (add_buffer, "model/count", "reshaped model/count.*before restore"),
+        (resize, "model/bias", "reshaped model/bias.*before restore"),
     ],
 )
 def test_what_only_the_script_can_repeat_is_warned_of_by_the_first_save(
@@ -57,7 +62,7 @@ def test_what_only_the_script_can_repeat_is_warned_of_by_the_first_save(
         ckpt.restore(saved := make())
         change(saved)
         ckpt.save(1, saved)
-    assert f"added or resized {name}, which" in caplog.text
+    assert f"reshaped {name}, which" in caplog.text
     with flashckpt.Checkpointer(directory) as ckpt:
         with pytest.raises(StateError, match=remedy):
             ckpt.restore(state := make())
