@@ -69,8 +69,8 @@ class Match(ObjectBuilder):
             lines.append(f"only in the checkpoint: {listed(unexpected)}")
         if late := list(filter(self.changes.is_left_to_script, self._misshapen + unexpected * self.strict)):
             lines.append(
-                f"The run added, removed or reshaped {listed(late)} after it began. Make the same change before "
-                "restore; load(keys=...) gives the stored values."
+                f"The run added, removed or reshaped {listed(late)} after it began. "
+                "Make the same change before restore; load(keys=...) gives the stored values."
             )
         if self.strict and lines:
             lines.append("strict=False skips absent keys and casts dtypes; shapes must always match.")

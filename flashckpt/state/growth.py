@@ -77,8 +77,8 @@ class Growth:
         if new := [name for name in names if _SCRIPT + name not in self._grown]:
             self._grown.update(_SCRIPT + name for name in new)
             log.warning(
-                "the run has added, removed or reshaped %s, which restore cannot repeat. To resume from here on, the "
-                "script must make the same change before restore, as it must before load_state_dict.",
+                "the run has added, removed or reshaped %s, which restore cannot repeat. "
+                "To resume from here on, the script must make the same change before restore.",
                 listed(new),
             )
 

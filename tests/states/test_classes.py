@@ -15,7 +15,9 @@ import flashckpt
 from flashckpt.errors import CheckpointError, StateError
 from flashckpt.restore import objects
 from flashckpt.state import values
+from flashckpt.state.kinds import outline_of
 from flashckpt.state.types import BY_NAME
+from flashckpt.state.walk import Flat
 from tests.states.test_types import round_trip
 
 Old, New = (dataclasses.make_dataclass(name, ["size"]) for name in ("Old", "New"))
@@ -124,19 +126,19 @@ def test_a_crafted_checkpoint_runs_no_code_of_a_class_with_no_live_value(directo
     call = values.encode(partial(live_function, 1))
     crafted.append(mapping("SimpleNamespace", state_dict=call, load_state_dict=call))
     crafted.append({"type": "OmegaConf", "value": [1], "extra": CODE})
-    with flashckpt.Checkpointer(directory) as ckpt, monkeypatch.context() as patch:
-        patch.setattr(values, "encode", lambda value, *rest: crafted[value.number])
-        patch.setattr("flashckpt.state.kinds.encode", lambda value: None)
-        ckpt.save(1, {f"k{number}": SimpleNamespace(number=number) for number in range(len(crafted))})
-    calls.clear()
     monkeypatch.setattr(objects, "loaded_classes", cache(objects.loaded_classes))  # for speed
     made = 0
     with flashckpt.Checkpointer(directory) as ckpt:
-        for key in (f"k{number}" for number in range(len(crafted))):
+        with monkeypatch.context() as patch:
+            patch.setattr(values, "encode", lambda value, *rest: crafted[value.number])
+            ckpt.save(1, {f"k{number}": SimpleNamespace(number=number) for number in range(len(crafted))})
+        calls.clear()
+        for number, value in enumerate(crafted):
             with suppress(CheckpointError):
-                ckpt.restore({key: None, "function": live_function}, keys=key)
+                ckpt.restore(state := {f"k{number}": None, "function": live_function}, keys=f"k{number}")
                 made += 1
-            assert not calls, crafted[int(key[1:])]
+                outline_of(Flat(state, {}))  # as the `restore` of a new run does
+            assert not calls, value
         for load in (ckpt.load, partial(flashckpt.read, directory)):
             with suppress(CheckpointError):
                 load()
