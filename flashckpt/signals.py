@@ -51,6 +51,9 @@ def _set_handler(number: int, handler: _Handler) -> None:
 def _stand_in(handler: _Handler, number: int, frame: FrameType | None) -> None:
     if _held.calls is None:
         handler(number, frame)
+    elif number in _held.calls and handler is _signal.default_int_handler:
+        del _held.calls[number]  # a second Ctrl-C gets through, in case a user's `state_dict` hangs
+        handler(number, frame)
     else:
         _held.calls[number] = partial(handler, number, frame)
 

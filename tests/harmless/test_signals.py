@@ -107,6 +107,24 @@ def test_a_caught_ctrl_c_loses_no_slot_and_ends_a_wait_for_one(cluster, director
     cluster.run(_interrupt_saves, directory)
 
 
+def _interrupt_a_hang(directory):
+    class Hanging(torch.nn.Module):
+        def get_extra_state(self):
+            for _ in range(100):
+                presses.append(1)
+                signal.raise_signal(signal.SIGINT)
+
+    presses = []
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with flashckpt.Checkpointer(directory) as ckpt, pytest.raises(KeyboardInterrupt):
+        ckpt.save(1, {"model": Hanging()})
+    return len(presses)
+
+
+def test_a_second_ctrl_c_ends_a_save_that_hangs(cluster, directory):
+    assert cluster.run(_interrupt_a_hang, directory) == [2]
+
+
 def _interrupt_a_read(directory):
     with flashckpt.Checkpointer(directory) as ckpt:
         ckpt.save(1, {"ones": torch.ones(16 << 20)})
