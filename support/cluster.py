@@ -18,11 +18,12 @@ from support.processes import kill_tree, savers_of
 
 # Forked from a server that has imported torch, a rank starts in milliseconds.
 _context = multiprocessing.get_context("forkserver")
+_ALWAYS_PRELOADED = ("torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", __name__)
 
 
 def preload(*modules):
     """Have that server import these too. It has no effect once a rank has been started."""
-    _context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", *modules])
+    _context.set_forkserver_preload([*_ALWAYS_PRELOADED, *modules])
 
 
 preload()

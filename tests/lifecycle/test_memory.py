@@ -200,7 +200,7 @@ def save_with_drift(rank, step):
 
 
 def test_the_restored_step_keeps_its_slot_until_a_newer_one_is_agreed(launch, limit_memory, directory):
-    limit_memory(ROOM_FOR_TWO + SLOT)  # the two ranks round their shares up separately
+    limit_memory(ROOM_FOR_TWO + 2 * MIB)  # the two ranks round their shares up separately
     dead = launch(directory, "aa", size=LARGE, persist_every=100)
     dead.save(1, 2)
     dead.kill()

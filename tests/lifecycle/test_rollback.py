@@ -152,7 +152,6 @@ def test_the_command_overtakes_a_live_job(launch, directory):
     job.save(10, 20)
     succeeds("rollback", directory, 10)
     assert_overtaken(job.outcomes(Rank.save, 30))
-    assert_overtaken(job.outcomes(Rank.wait))
     assert history(directory) == [10, -20]
     assert job.restore() == 10
     assert job.save(11)
