@@ -154,7 +154,7 @@ def restore_an_old_step(run: Run) -> bool:
     kill_all_trainers(run)
     run.job.bury()
     run.wait_for_savers()
-    target = _some_step(run, abandoned_too=True)
+    target = _some_step(run, abandoned_too=run.job.must_flush)
     run.start_job(run.nodes.for_restart(), target)
     run.job.wait_for_progress()
     return target != START
@@ -163,7 +163,7 @@ def restore_an_old_step(run: Run) -> bool:
 def rollback_command(run: Run) -> bool:
     """Against a live job or a dead one. The step is pinned meanwhile, or retention could get there first."""
     directory, options, _ = run.storage
-    if is_quiet := run.job.is_over() and run.chance.random() < 0.5:
+    if is_quiet := run.job.is_over() and run.job.must_flush and run.chance.random() < 0.5:
         run.wait_for_savers()
     target = _some_step(run, abandoned_too=is_quiet)
     try:
