@@ -366,7 +366,8 @@ class Machine(RuleBasedStateMachine):
             reader.on_ranks(lambda ckpt, rank: ckpt.close())
         finally:
             reader.crash()
-        assert self.stored() == before
+        after = self.stored()  # a trainer that lacks memory may have had a dead job's step flushed
+        assert before == {serial: after.get(serial) for serial in before}
 
     @precondition(lambda self: not self.job and not self.overtaken and self.simulation.budget)
     @rule(node=node_names)
