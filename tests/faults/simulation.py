@@ -2,7 +2,7 @@
 
 import threading
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import msgspec
@@ -19,6 +19,7 @@ from flashckpt.saver import flush
 from flashckpt.saver.protocol import Access, Flush, Settings
 from flashckpt.saver.upload import Progress
 from flashckpt.saver.writer import Writer
+from flashckpt.storage.blob import store as blob_store
 from flashckpt.threads import in_background
 
 HANG_SECONDS = 40
@@ -109,6 +110,12 @@ class Simulation:
                 gate.wait(HANG_SECONDS), gate.wait(HANG_SECONDS)
             return real(fetching, *arguments)
 
+        @cache  # making an S3 client takes longer than a whole history on a disk
+        def shared_client(url, real=blob_store.client_for):
+            kind, connect = real(url, storage_options)
+            return kind, cache(connect)
+
+        monkeypatch.setattr(blob_store, "client_for", lambda url, options: shared_client(url))
         monkeypatch.setattr(engine, "SaverClient", GatedSaver)
         monkeypatch.setattr(checkpointer, "resolve_group", lambda group: group)
         monkeypatch.setattr(dist, "get_process_group_ranks", lambda group: range(group.size()))
