@@ -1,5 +1,7 @@
 """Checkpoints of every released format load, and docs/format.md describes today's."""
 
+import dataclasses
+import enum
 import re
 import shutil
 from pathlib import Path
@@ -20,8 +22,31 @@ from flashckpt.state.types import BY_NAME
 from support.states import assert_same, frozen, stored_steps
 
 SAMPLES = Path(__file__).parent / "formats"
-RELEASED = [1]
+RELEASED = [(version, kind) for version in (1, 2) for kind in ("plain", "per-rank", "sharded")]
 GRID = torch.arange(24.0).view(6, 4)
+
+
+class Phase(enum.Enum):
+    WARM_UP = 1
+    DECAY = 3
+
+
+@dataclasses.dataclass
+class Progress:
+    phase: Phase
+    seen: int
+
+
+def object_state(scale=1):
+    model = nn.Linear(4, 6).requires_grad_(False)
+    model.weight.copy_(GRID)
+    model.bias.fill_(scale).requires_grad_()
+    return {
+        "progress": Progress(Phase(scale), scale),
+        "sparse": (GRID * scale).to_sparse(),
+        "adapter": flashckpt.trainable(model),
+        "masters": torch.optim.SGD([nn.Parameter(GRID * scale)]),
+    }, model
 
 
 def plain_state(scale=1):
@@ -52,10 +77,11 @@ def sharded_state(scale, dim):
 
 
 def write_sample(directory, kind):
-    """How the samples were made: plain by one process, the others on nodes "aabb"."""
+    """How the samples were made: plain and objects by one process, the others on nodes "aabb"."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     makers = {
         "plain": plain_state,
+        "objects": lambda: object_state()[0],
         "per-rank": lambda: per_rank_state(rank % 2),
         "sharded": lambda: sharded_state(1, 0),
     }
@@ -78,8 +104,7 @@ def restore_sample(directory, kind):
     return state["grid"].full_tensor() if kind == "sharded" else frozen(state)
 
 
-@pytest.mark.parametrize("version", RELEASED)
-@pytest.mark.parametrize("kind", ["plain", "per-rank", "sharded"])
+@pytest.mark.parametrize(("version", "kind"), RELEASED)
 def test_a_released_format_loads(cluster, directory, version, kind):
     shutil.copytree(SAMPLES / str(version) / kind, directory)
     assert stored_steps(directory) == [7]
@@ -93,6 +118,16 @@ def test_a_released_format_loads(cluster, directory, version, kind):
     else:
         assert_same(flashckpt.read(directory)["grid"], GRID)
         assert_same(cluster.run(restore_sample, directory, kind, nodes="aa"), [GRID, GRID])
+
+
+def test_the_objects_of_format_2_load(directory):
+    shutil.copytree(SAMPLES / "2/objects", directory)
+    state, model = object_state(3)
+    with flashckpt.Checkpointer(directory) as ckpt:
+        ckpt.restore(state, strict=False)
+    assert state["progress"] == Progress(Phase.WARM_UP, 1)
+    assert_same([state["sparse"], state["masters"].param_groups[0]["params"][0]], [GRID, GRID])
+    assert_same(model.bias, torch.ones(6))
 
 
 def test_the_format_page_lists_every_structure_and_field():
