@@ -44,7 +44,7 @@ def _lazy_clones_work() -> bool:
     tensor = torch.zeros(4, device="cpu")
     address, clone = tensor.data_ptr(), tensor._lazy_clone()
     tensor.data.add_(1)
-    return tensor.data_ptr() != address and clone.data_ptr() == address and not clone.any()
+    return tensor.data_ptr() != address and clone.data_ptr() == address and not any(clone.tolist())
 
 
 def _lift_before_resizing(value: Any, *_: Any) -> None:

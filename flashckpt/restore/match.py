@@ -21,7 +21,7 @@ from flashckpt.state.optimizers import ModuleEntries, ParameterNames, has_standa
 from flashckpt.state.rng import RNG
 from flashckpt.state.shards import is_sharded
 from flashckpt.state.trainable import Trainable
-from flashckpt.state.types import BY_CLASS, BY_NAME, TENSOR_TYPES, UNINITIALIZED, type_of
+from flashckpt.state.types import BY_NAME, TENSOR_TYPES, UNINITIALIZED, type_of
 from flashckpt.state.values import TORCH_DTYPES, children_of, descendants, holds_live, is_live
 
 
@@ -106,7 +106,7 @@ class Match(ObjectBuilder):
     ) -> Any:
         if self.fill_if_plain(name, live):
             return live
-        if type(live) not in BY_CLASS and live is not ABSENT and _has_identity(live):
+        if live is not ABSENT and is_live(live) and _has_identity(live):
             is_tensor = isinstance(live, Tensor) or is_sharded(live)
             if refill if is_tensor else not self._is_none(name):
                 self.self_loaded.discard(name)

@@ -36,6 +36,7 @@ from flashckpt.state.values import (
     SCALARS,
     Code,
     NotPlain,
+    child_values,
     children_of,
     code_of,
     decode,
@@ -46,6 +47,7 @@ from flashckpt.state.values import (
 )
 
 _ACCELERATORS = ("cuda", "xpu", "mps", "hpu", "npu")
+_BUILTINS = {*SCALARS, *(cls for cls, entry in BY_CLASS.items() if not entry.plain)}
 
 
 class _Unavailable(StateError):
@@ -170,12 +172,14 @@ class ObjectBuilder(Builder):
         entry, stored = BY_NAME[encoded["type"]], encoded["value"]
         if type(stored) is Raw:
             stored = json.decode(stored)
-        lives, inner = children_of(live), refill and not entry.reads_tensors
+        inner = refill and not entry.reads_tensors
         parts: Any
         if entry.form == "mapping":
+            lives = children_of(live)
             children = zip(decode_keys(encoded["keys"], self._new), stored, strict=True)
             parts = {key: self._decode(child, lives.get(key, ABSENT), inner) for key, child in children}
-        elif entry.form == "sequence" and not all(map(_is_builtin, lives.values())):
+        elif entry.form == "sequence" and not _holds_only_builtins(live):
+            lives = children_of(live)
             parts = [self._decode(child, lives.get(at, ABSENT), inner) for at, child in enumerate(stored)]
         else:  # the rows of a long list are replaced, which is much faster
             parts = decode(stored, self._new)
@@ -213,11 +217,10 @@ class ObjectBuilder(Builder):
             new = self.joined(entry, parts, extra)  # also when refilling, to find a flaw before any change
             is_alike = is_alike and (not entry.fits or entry.fits(live, parts))
         elif is_alike:
-            lives = children_of(live)
             if entry.form == "mapping" and (entry.has_fields or (refill and not self.strict)):
-                parts = lives | parts
+                parts = children_of(live) | parts
             if (isinstance(live, Tensor) or (refill and not is_refillable(entry, live))) and self._are_same(
-                parts, lives if entry.form == "mapping" else list(lives.values())
+                parts, children_of(live) if entry.form == "mapping" else list(child_values(live))
             ):
                 return live
         if is_alike and refill and self.refill(entry, live, parts):
@@ -306,6 +309,5 @@ class ObjectBuilder(Builder):
                 yield from (*module.parameters(), *module.buffers())
 
 
-def _is_builtin(value: Any) -> bool:
-    entry = BY_CLASS.get(type(value))
-    return type(value) in SCALARS or bool(entry and not entry.plain)
+def _holds_only_builtins(container: Any) -> bool:
+    return _BUILTINS.issuperset(map(type, child_values(container)))

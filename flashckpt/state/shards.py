@@ -80,7 +80,9 @@ def _is_sharded_tensor(value: Any) -> bool:
 
 
 def is_sharded(value: Any) -> bool:
-    return type(value) is Shard or is_dtensor(value) or _is_sharded_tensor(value)
+    return type(value) is Shard or (
+        isinstance(value, Tensor) and (is_dtensor(value) or _is_sharded_tensor(value))
+    )
 
 
 def local_part(value: Any) -> Tensor:

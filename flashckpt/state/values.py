@@ -26,6 +26,8 @@ TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _NUMPY_AS_TENSOR = {np.dtype(name) for name in DTYPES if name in np.sctypeDict and "float8" not in name}
 _COMMON = {cls: entry for cls, entry in BY_CLASS.items() if cls is not np.ndarray}
+_NEVER_LIVE = {*SCALARS, *BY_CLASS}
+_DATA = {*SCALARS, np.ndarray}
 _FEWEST_ROWS = 16
 
 Code = dict[str, Any]
@@ -45,13 +47,15 @@ def is_tensor_like_array(value: Any) -> bool:
 
 def is_live(value: Any) -> bool:
     """Whether a restore loads into it: a tensor, a shard or a stateful object."""
-    return type(value) not in BY_CLASS and (
+    return type(value) not in _NEVER_LIVE and (
         isinstance(value, torch.Tensor | Trainable) or is_sharded(value) or is_stateful(value)
     )
 
 
 def children_of(value: Any) -> dict[Any, Any]:
     """By key or position. Empty for what is no container."""
+    if type(value) is dict:
+        return value
     if (entry := type_of(value)) and entry.form != "value" and not is_sharded(value):
         with suppress(Unstorable):
             parts = entry.split(value)
@@ -59,18 +63,27 @@ def children_of(value: Any) -> dict[Any, Any]:
     return {}
 
 
+def child_values(value: Any) -> Collection[Any]:
+    return value if type(value) in (list, tuple) else children_of(value).values()
+
+
+def _is_only_data(children: Collection[Any]) -> bool:
+    """Scalars and arrays, or dicts of them. With no Python loop, since a log may be long."""
+    if (kinds := set(map(type, children))) == {dict}:
+        kinds = set(map(type, chain(*map(chain.from_iterable, (children, map(dict.values, children))))))
+    return kinds <= _DATA
+
+
 def descendants(value: Any, seen: dict[int, Any] | None = None) -> Iterator[Any]:
-    """The value and all but the scalars below it. Tensors and stateful objects are not entered."""
+    """The value and all below it that is more than data. Tensors and stateful objects are not entered."""
     seen = {} if seen is None else seen
     if id(value) in seen:
         return
     yield seen.setdefault(id(value), value)
-    if not is_live(value):
-        children = value if type(value) in (list, tuple) else children_of(value).values()
-        if not SCALARS.issuperset(map(type, children)):
-            for child in children:
-                if type(child) not in SCALARS:
-                    yield from descendants(child, seen)
+    if not is_live(value) and not _is_only_data(children := child_values(value)):
+        for child in children:
+            if type(child) not in _DATA:
+                yield from descendants(child, seen)
 
 
 def holds_live(value: Any) -> bool:
@@ -183,7 +196,7 @@ def encode(value: Any, depth: int = 0, code: Code | None = None) -> Any:
 
 def _plain_type_of(value: Any) -> Type:
     entry = type_of(value)
-    if (is_live(value) and entry is not UNINITIALIZED) or is_tensor_like_array(value):
+    if is_tensor_like_array(value) or (is_live(value) and entry is not UNINITIALIZED):
         raise NotPlain
     if not entry:
         raise Unstorable(f"a value of type {qualified_name(type(value))}")

@@ -216,7 +216,7 @@ class Flat:
         self.views.code |= found
 
     def _container(self, name: str, container: Any, depth: int) -> None:
-        if is_dtensor(container) and name.startswith(self._optimizer_state):
+        if name.startswith(self._optimizer_state) and is_dtensor(container):
             container = {LOCAL_PIECE: local_part(container), "region": region_of(container)[:2]}
         entry = type_of(container)
         if not entry or entry.form == "value" or is_sharded(container):
@@ -293,6 +293,11 @@ class Flat:
         return is_dense
 
     def _take_tensor(self, parent: str, key: Any, value: Any) -> str:
+        if values.is_tensor_like_array(value):
+            flags = value.flags
+            is_viewable = flags.writeable and flags.c_contiguous and min(value.strides, default=0) >= 0
+            self.tensors.append(torch.from_numpy(value if is_viewable else value.copy()))
+            return ARRAY
         if is_sharded(value):
             if type_of(local := local_part(value)):
                 if is_dtensor(value) and parent.startswith(self._optimizer_state):
@@ -308,12 +313,6 @@ class Flat:
         if isinstance(value, Tensor) and not type_of(value):
             self.tensors.append(value)
             return TENSOR
-        if values.is_tensor_like_array(value):
-            is_viewable = (
-                value.flags.writeable and value.flags.c_contiguous and min(value.strides, default=0) >= 0
-            )
-            self.tensors.append(torch.from_numpy(value if is_viewable else value.copy()))
-            return ARRAY
         return OTHER
 
     def _module(self, name: str, entry: nn.Module | Trainable, depth: int) -> None:
